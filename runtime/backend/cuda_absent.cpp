@@ -1,0 +1,14 @@
+// Takes the place of runtime/backend/cuda in a build without nvcc.
+#include "runtime/backend/backend.h"
+#include "runtime/base/error.h"
+
+namespace yoke {
+
+CudaLibraries cuda_libraries() { return {}; }
+
+std::unique_ptr<Backend> make_cuda_backend(const Mesh& /*mesh*/, Progress& /*progress*/,
+                                           const CudaOptions& /*options*/) {
+  throw InputError("this build has no CUDA back end: rebuild with nvcc on PATH, or pass --device cpu");
+}
+
+}  // namespace yoke

@@ -1,0 +1,31 @@
+#pragma once
+#include <cstdint>
+#include <vector>
+
+#include "kernels/step.h"
+
+namespace yoke {
+
+// One ragged batch. Rank 0 builds it and every rank executes it.
+struct StepPlan {
+  std::vector<std::int32_t> tokens;     // [rows]: ids, or pending_token() values.
+  std::vector<SequenceSpan> sequences;  // In row order; those of one row come first.
+  std::vector<std::int32_t> pages;      // The sequences' page tables, end to end.
+  std::vector<SampleRequest> requests;  // May be empty, as for a chunk in mid-prompt.
+  std::vector<LogitEdit> edits;
+};
+
+// Upper bounds on every plan, fixed at start-up so that nothing is allocated during a step.
+struct StepLimits {
+  int rows = 2048;
+  int sequences = 256;  // Also bounds the requests.
+  int context = 0;      // Tokens in one sequence.
+};
+
+// Bounds StepPlan::edits.
+inline constexpr int kMaxStepEdits = 1 << 20;
+
+// Steps that may be submitted and not yet collected.
+inline constexpr int kMaxStepsInFlight = 8;
+
+}  // namespace yoke
