@@ -1,0 +1,37 @@
+#pragma once
+// The safetensors files of a model's folder.
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include "runtime/model/config.h"
+#include "runtime/model/safetensors.h"
+
+namespace yoke {
+
+class Checkpoint {
+ public:
+  // Reads the headers and checks every tensor that `config` calls for, whichever rank will hold it.
+  // Throws InputError naming the damage. Touches no device.
+  Checkpoint(const std::filesystem::path& folder, const ModelConfig& config);
+
+  // A digest of the config's meaning, the tensors' names and shapes, and samples of their values. It does not
+  // depend on paths or file times, so copies on different hosts agree.
+  [[nodiscard]] std::string identity() const;
+
+  // Null if there is no such tensor.
+  [[nodiscard]] const StoredTensor* find(const std::string& name) const;
+  // Throws InputError if there is no such tensor.
+  [[nodiscard]] const StoredTensor& at(const std::string& name) const;
+
+ private:
+  std::filesystem::path folder_;
+  std::string config_identity_;
+  std::map<std::string, StoredTensor> tensors_;
+};
+
+// Stands in for Checkpoint::identity() under random weights.
+std::string config_identity(const ModelConfig& config);
+
+}  // namespace yoke

@@ -1,0 +1,70 @@
+#pragma once
+// What config.json and generation_config.json say. Reading them needs no device, MPI job or weights.
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/dtype.h"
+
+namespace yoke {
+
+// Every kind of RoPE scaling comes down to these two.
+struct Rope {
+  std::vector<float> frequencies;  // [head_dim / 2], radians a position
+  float scale = 1;                 // Multiplies queries and keys.
+};
+
+// Int4 weights, for the projections inside the layers.
+struct Quantization {
+  enum class Format : std::uint8_t { awq, gptq_v1, gptq_v2 };
+  Format format;
+  int group_size;  // Inputs that share a scale. 0 is all of them.
+  bool act_order;  // The groups are not runs of neighbouring inputs.
+};
+
+struct ModelConfig {
+  std::string family;  // config.json's model_type
+  DType dtype;         // The checkpoint's.
+  int layers;
+  int hidden;
+  int query_heads;
+  int kv_heads;
+  int head_dim;
+  int ffn;
+  int vocabulary;
+  int max_context;  // Positions that the model was made for, with RoPE scaling.
+  float norm_epsilon;
+  bool tied_embeddings;
+  bool qkv_bias;
+  bool output_bias;
+  bool ffn_bias;
+  bool qk_norm;
+  std::vector<int> windows;  // [layers]: how many positions a token sees; 0 is all.
+  Rope rope;
+  std::optional<Quantization> quantization;
+};
+
+// The model's own sampling settings. Unset means that it is silent.
+struct GenerationDefaults {
+  std::vector<int> end_tokens;       // From generation_config.json and config.json.
+  std::optional<float> temperature;  // 0 where do_sample is false.
+  std::optional<float> top_p;
+  std::optional<int> top_k;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
+  std::optional<int> max_tokens;
+};
+
+// All of these throw InputError, which names the file and the key.
+ModelConfig read_model_config(const std::filesystem::path& folder);
+GenerationDefaults read_generation_defaults(const std::filesystem::path& folder);
+// `text` is a config.json, and `origin` its name in messages.
+ModelConfig parse_model_config(std::string_view text, const std::string& origin);
+
+// Such as "llama, 32 layers, 8.0B parameters, AWQ int4".
+std::string describe(const ModelConfig& config);
+
+}  // namespace yoke

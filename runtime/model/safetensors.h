@@ -1,0 +1,53 @@
+#pragma once
+// One safetensors file. Values are read with pread, so a file that shrinks gives an error rather than SIGBUS.
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace yoke {
+
+class WeightFile {
+ public:
+  explicit WeightFile(std::filesystem::path path);
+  WeightFile(const WeightFile&) = delete;
+  WeightFile& operator=(const WeightFile&) = delete;
+  ~WeightFile();
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] std::uint64_t size() const { return size_; }
+  // Fills all of `out` or throws InputError. Safe from any thread.
+  void read(std::uint64_t offset, std::span<std::byte> out) const;
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_;
+  std::uint64_t size_ = 0;
+};
+
+// Copies keep the file open.
+struct StoredTensor {
+  std::string type;  // As the format spells it: "BF16", "I32".
+  std::vector<std::int64_t> shape;
+  std::uint64_t offset;  // From the start of the file.
+  std::uint64_t bytes;
+  std::shared_ptr<const WeightFile> file;
+
+  // Sees the tensor as rows of `row_bytes`. Copies bytes [first_byte, first_byte + width) of `rows` rows to
+  // out[rows, width].
+  void read_block(std::size_t row_bytes, std::size_t first_row, std::size_t rows, std::size_t first_byte,
+                  std::size_t width, std::byte* out) const;
+};
+
+// Throws InputError naming the file and its damage.
+std::map<std::string, StoredTensor> read_safetensors(const std::filesystem::path& path);
+// `header` is the JSON text of a file of `file_bytes`, called `origin` in messages. The results have no file.
+std::map<std::string, StoredTensor> parse_safetensors_header(std::string_view header, std::uint64_t file_bytes,
+                                                             const std::string& origin);
+
+}  // namespace yoke

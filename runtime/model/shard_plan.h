@@ -1,0 +1,39 @@
+#pragma once
+// Which part of a model each rank holds. Pure functions of the config.
+#include "kernels/step.h"
+#include "runtime/backend/backend.h"
+#include "runtime/model/config.h"
+
+namespace yoke {
+
+struct Range {
+  int begin = 0;
+  int end = 0;
+
+  [[nodiscard]] int size() const { return end - begin; }
+  bool operator==(const Range&) const = default;
+};
+
+struct Shard {
+  int tensor_rank;
+  int tensor_ranks;
+  int stage;
+  int stages;
+  Range layers;
+  Range query_heads;
+  Range kv_heads;    // Those that its query heads read, so neighbouring ranks may overlap.
+  Range ffn;         // Channels.
+  Range vocabulary;  // The only range that may be empty.
+
+  [[nodiscard]] bool first_stage() const { return stage == 0; }
+  [[nodiscard]] bool last_stage() const { return stage == stages - 1; }
+};
+
+// The share of world rank `rank` among `ranks`, which form `stages` pipeline stages.
+// Throws InputError, the same on every rank, if the model cannot be split that way.
+Shard plan_shard(const ModelConfig& config, int rank, int ranks, int stages);
+
+HeadLayout head_layout(const ModelConfig& config, const Shard& shard);
+LocalShape local_shape(const ModelConfig& config, const Shard& shard, DType dtype, const StepLimits& limits);
+
+}  // namespace yoke
