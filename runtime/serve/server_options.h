@@ -1,0 +1,16 @@
+#pragma once
+#include <string>
+
+namespace yoke {
+
+struct ServerOptions {
+  std::string host = "127.0.0.1";
+  int port = 8000;  // 0 takes any free port.
+  std::string api_key;
+  std::string served_model_name;
+  int max_queued_requests = 2048;  // Sequences, beyond the max_num_seqs that can run.
+  int max_request_bytes = 8 << 20;
+  double client_timeout = 60;  // Seconds.
+};
+
+}  // namespace yoke
