@@ -1,0 +1,168 @@
+#include "runtime/devices/choice.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "runtime/base/error.h"
+#include "runtime/base/log.h"
+#include "runtime/base/strings.h"
+
+namespace yoke {
+namespace {
+
+std::vector<HostReport> gather_reports(Group& world, const HostReport& mine) {
+  std::string text = encode(mine);
+  const std::uint64_t size = text.size();
+  std::vector<std::uint64_t> sizes(world.size());
+  world.all_gather(std::as_bytes(std::span(&size, 1)), std::as_writable_bytes(std::span(sizes)));
+  text.resize(std::ranges::max(sizes));
+  std::string all(text.size() * sizes.size(), '\0');
+  world.all_gather(std::as_bytes(std::span(text)), std::as_writable_bytes(std::span(all)));
+  std::vector<HostReport> reports;
+  for (std::size_t rank = 0; rank < sizes.size(); ++rank) {
+    reports.push_back(decode_host_report(std::string_view(all).substr(rank * text.size(), sizes[rank])));
+  }
+  return reports;
+}
+
+// -1 where the rank does not see it.
+int ordinal_of(const HostReport& rank, const std::string& uuid) {
+  const auto found = std::ranges::find(rank.gpus.visible, uuid, &Gpu::uuid);
+  return found == rank.gpus.visible.end() ? -1 : static_cast<int>(found - rank.gpus.visible.begin());
+}
+
+void require_visible_gpus(const std::vector<HostReport>& ranks) {
+  for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
+    const HostReport& report = ranks[rank];
+    if (!report.gpus.visible.empty()) continue;
+    const bool empty_variable = report.gpus.why_none.starts_with("CUDA_VISIBLE_DEVICES");
+    throw InputError(fmt::format("{} on host {} (rank {}). {}, or pass --device cpu to run every rank on the CPU",
+                                 report.gpus.why_none, report.host, rank,
+                                 empty_variable          ? "Unset it or list the GPUs to use"
+                                 : report.gpus.installed ? "Check that nvidia-smi works there"
+                                                         : "Start ranks only on hosts that have one"));
+  }
+}
+
+// A rank takes the GPU that yokerun gave it, or else the first of the least used that it sees. Ranks with less choice
+// go first.
+std::vector<Gpu> assign_gpus(const std::vector<HostReport>& ranks) {
+  std::vector<std::vector<Gpu>> options;
+  for (const HostReport& rank : ranks) {
+    const int given = ordinal_of(rank, rank.given_gpu);
+    options.push_back(given < 0 ? rank.gpus.visible : std::vector{rank.gpus.visible[given]});
+  }
+  std::vector<std::size_t> order(ranks.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](std::size_t rank) { return options[rank].size(); });
+  std::map<std::pair<std::string, std::string>, int> users;
+  std::vector<Gpu> gpus(ranks.size());
+  for (const std::size_t rank : order) {
+    const auto users_of = [&](const Gpu& gpu) -> int& { return users[{ranks[rank].host, gpu.uuid}]; };
+    gpus[rank] = *std::ranges::min_element(options[rank], {}, users_of);
+    ++users_of(gpus[rank]);
+  }
+  return gpus;
+}
+
+// The value of NCCL_SOCKET_IFNAME for `rank`, or nothing to leave the choice to NCCL.
+std::optional<std::string> interface_between_hosts(const std::vector<HostReport>& ranks, int rank) {
+  std::vector<std::vector<Interface>> candidates;
+  candidates.reserve(ranks.size());
+  for (const HostReport& report : ranks) candidates.push_back(report.interfaces);
+  const auto chosen = choose_interfaces(candidates);
+  return chosen ? std::optional("=" + chosen->at(rank).name) : std::nullopt;
+}
+
+// Those that MPI was told to use, or else all that may lead to another host.
+std::vector<Interface> candidate_interfaces() {
+  std::vector<Interface> interfaces = find_interfaces();
+  const std::optional<std::string> included = environment("OMPI_MCA_btl_tcp_if_include");
+  std::erase_if(interfaces, [&](const Interface& interface) {
+    return included ? !is_listed(interface, *included) : is_host_only(interface);
+  });
+  return interfaces;
+}
+
+}  // namespace
+
+DeviceChoice decide_device(const std::vector<HostReport>& ranks, int rank, const DeviceRequest& request) {
+  const HostReport& mine = ranks.at(rank);
+  const int ranks_on_host = static_cast<int>(std::ranges::count(ranks, mine.host, &HostReport::host));
+  const bool any_gpu = std::ranges::any_of(ranks, [](const HostReport& report) { return report.gpus.installed; });
+  if (!request.allow_cuda || (request.allow_cpu && !any_gpu)) return {.ranks_on_device = ranks_on_host};
+
+  require_visible_gpus(ranks);
+  const std::vector<Gpu> gpus = assign_gpus(ranks);
+  DeviceChoice choice{.cuda = true, .ordinal = ordinal_of(mine, gpus[rank].uuid), .gpu = gpus[rank]};
+  std::set<int> peers;
+  bool card_shared = false;
+  for (int a = 0; a < std::ssize(ranks); ++a) {
+    for (int b = 0; b < std::ssize(ranks); ++b) {
+      if (a == b || ranks[a].host != ranks[b].host) continue;
+      const bool same_gpu = gpus[a].uuid == gpus[b].uuid;
+      if (same_gpu && !request.share_gpu) {
+        throw InputError(fmt::format(
+            "ranks {} and {} would share one GPU: {} ({}) on host {}, where rank {} sees {}. Start one rank per GPU, "
+            "or pass --share-gpu (for testing)",
+            a, b, gpus[a].uuid, gpus[a].name, ranks[a].host, b, ranks[b].gpus.visible.size()));
+      }
+      const int ordinal = ordinal_of(ranks[a], gpus[b].uuid);
+      card_shared |= same_gpu || (!gpus[a].pci_address.empty() && gpus[a].pci_address == gpus[b].pci_address);
+      choice.peers_hidden |= ordinal < 0;
+      if (a == rank && same_gpu) ++choice.ranks_on_device;
+      if (a == rank && !same_gpu && ordinal >= 0) peers.insert(ordinal);
+    }
+  }
+  choice.peer_ordinals.assign(peers.begin(), peers.end());
+
+  auto& settings = choice.nccl_settings;
+  if (card_shared) {
+    // NCCL refuses two ranks on one card, MIG instances included, unless it takes them for separate hosts.
+    settings.emplace_back("NCCL_HOSTID", fmt::format("{}-rank-{}", mine.host, rank));
+    settings.emplace_back("NCCL_IB_DISABLE", "1");
+  }
+  if (choice.peers_hidden) {
+    settings.emplace_back("NCCL_P2P_DISABLE", "1");
+    settings.emplace_back("NCCL_NVLS_ENABLE", "0");
+  }
+  if (ranks_on_host == std::ssize(ranks)) {
+    if (card_shared) settings.emplace_back("NCCL_SOCKET_IFNAME", "lo");
+  } else if (const auto interface = interface_between_hosts(ranks, rank)) {
+    settings.emplace_back("NCCL_SOCKET_IFNAME", *interface);
+  }
+  return choice;
+}
+
+DeviceChoice choose_device(Group& world, const DeviceRequest& request) {
+  HostReport mine{.host = host_name()};
+  if (request.allow_cuda) {
+    mine.gpus = find_gpus();
+    mine.interfaces = candidate_interfaces();
+    mine.given_gpu = environment("YOKE_GPU_UUID").value_or("");
+  }
+  DeviceRequest effective = request;
+  effective.share_gpu |= environment("YOKE_SHARE_GPU") == "1";
+  DeviceChoice choice = decide_device(gather_reports(world, mine), world.rank(), effective);
+  for (const auto& [name, value] : choice.nccl_settings) {
+    // NCCL_HOSTID must differ between ranks, which a user's forwarded value cannot.
+    setenv(name.c_str(), value.c_str(), name == "NCCL_HOSTID" ? 1 : 0);
+    log::debug("{}={}", name, environment(name.c_str()).value_or(""));
+  }
+  if (choice.cuda) log::debug("using GPU {} of host {}: {}", choice.ordinal, mine.host, choice.gpu.uuid);
+  if (choice.peers_hidden && world.rank() == 0) {
+    log::warning(
+        "ranks cannot see each other's GPUs, so they exchange data through host memory, which is slower. Under Slurm, "
+        "use --gpus-per-node with --gpu-bind=none instead of --gpus-per-task; elsewhere, give every rank of a host "
+        "the same CUDA_VISIBLE_DEVICES");
+  }
+  return choice;
+}
+
+}  // namespace yoke
