@@ -1,14 +1,17 @@
 #pragma once
-// The safetensors files of a model's folder.
+// The safetensors files of a model's folder, checked against its config.
 #include <cstdint>
 #include <filesystem>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "runtime/model/config.h"
 #include "runtime/model/safetensors.h"
 
 namespace yoke {
+
+struct TensorSpec;
 
 class Checkpoint {
  public:
@@ -20,12 +23,18 @@ class Checkpoint {
   // depend on paths or file times, so copies on different hosts agree.
   [[nodiscard]] std::string identity() const;
 
-  // Null if there is no such tensor.
+  // Null if there is no such tensor. A head that is tied to the embedding counts as absent.
   [[nodiscard]] const StoredTensor* find(const std::string& name) const;
   // Throws InputError if there is no such tensor.
   [[nodiscard]] const StoredTensor& at(const std::string& name) const;
 
  private:
+  void tie_head();
+  void check(const ModelConfig& config, const TensorSpec& spec, int layer) const;
+  void check_int4(const Quantization& quantization, const std::string& module, int outputs, int inputs) const;
+  void check_shape(const std::string& name, bool integers, const std::vector<std::int64_t>& shape) const;
+  [[noreturn]] void reject(const std::string& name, const std::string& problem) const;
+
   std::filesystem::path folder_;
   std::string config_identity_;
   std::map<std::string, StoredTensor> tensors_;

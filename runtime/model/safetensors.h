@@ -1,23 +1,24 @@
 #pragma once
-// One safetensors file. Values are read with pread, so a file that shrinks gives an error rather than SIGBUS.
+// The safetensors format. Values are read with pread, so a file that shrinks gives an error rather than SIGBUS.
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "kernels/dtype.h"
+#include "runtime/base/file.h"
 
 namespace yoke {
 
 class WeightFile {
  public:
   explicit WeightFile(std::filesystem::path path);
-  WeightFile(const WeightFile&) = delete;
-  WeightFile& operator=(const WeightFile&) = delete;
-  ~WeightFile();
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::uint64_t size() const { return size_; }
@@ -26,7 +27,7 @@ class WeightFile {
 
  private:
   std::filesystem::path path_;
-  int descriptor_;
+  FileDescriptor descriptor_;
   std::uint64_t size_ = 0;
 };
 
@@ -42,10 +43,20 @@ struct StoredTensor {
   // out[rows, width].
   void read_block(std::size_t row_bytes, std::size_t first_row, std::size_t rows, std::size_t first_byte,
                   std::size_t width, std::byte* out) const;
+  // Empty unless it holds floats of a type that Yoke computes with.
+  [[nodiscard]] std::optional<DType> dtype() const;
+  // For a tensor that is known to.
+  [[nodiscard]] DType float_type() const { return dtype().value_or(DType::float32); }
+  // As read_block, but counted in elements, and widened to float32.
+  [[nodiscard]] std::vector<float> read_floats(std::size_t first_row, std::size_t rows, std::size_t first_column,
+                                               std::size_t columns) const;
 };
 
-// Throws InputError naming the file and its damage.
-std::map<std::string, StoredTensor> read_safetensors(const std::filesystem::path& path);
+// The tensors of a folder's model.safetensors, or of the shards that its index lists. Throws InputError naming the
+// file and its damage.
+std::map<std::string, StoredTensor> read_safetensors(const std::filesystem::path& folder);
+// Tensor names and their files, none of which leaves the folder.
+std::map<std::string, std::string> parse_shard_index(std::string_view text, const std::string& origin);
 // `header` is the JSON text of a file of `file_bytes`, called `origin` in messages. The results have no file.
 std::map<std::string, StoredTensor> parse_safetensors_header(std::string_view header, std::uint64_t file_bytes,
                                                              const std::string& origin);

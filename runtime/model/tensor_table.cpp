@@ -1,0 +1,40 @@
+#include "runtime/model/tensor_table.h"
+
+#include <fmt/core.h>
+
+namespace yoke {
+
+std::string module_name(const TensorSpec& spec, int layer) {
+  return layer == kNoLayer ? std::string(spec.module) : fmt::format("model.layers.{}.{}", layer, spec.module);
+}
+
+int whole_size(const ModelConfig& config, Axis axis) {
+  const Shard everything{.query_heads = {0, config.query_heads},
+                         .kv_heads = {0, config.kv_heads},
+                         .ffn = {0, config.ffn},
+                         .vocabulary = {0, config.vocabulary}};
+  return slice_of(config, everything, axis).size();
+}
+
+Range slice_of(const ModelConfig& config, const Shard& shard, Axis axis) {
+  const auto elements = [&](Range heads) { return Range{heads.begin * config.head_dim, heads.end * config.head_dim}; };
+  switch (axis) {
+    case Axis::hidden:
+      return {0, config.hidden};
+    case Axis::head_dim:
+      return {0, config.head_dim};
+    case Axis::queries:
+      return elements(shard.query_heads);
+    case Axis::keys:
+      return elements(shard.kv_heads);
+    case Axis::ffn:
+      return shard.ffn;
+    case Axis::vocabulary:
+      return shard.vocabulary;
+    case Axis::one:
+      break;
+  }
+  return {0, 1};
+}
+
+}  // namespace yoke
