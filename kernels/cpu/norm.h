@@ -1,0 +1,8 @@
+#pragma once
+
+namespace yoke::cpu {
+
+// output = input / sqrt(mean(input^2) + epsilon) * weight. The output may be the input.
+void rms_norm(const float* input, const float* weight, float epsilon, int count, float* output);
+
+}  // namespace yoke::cpu

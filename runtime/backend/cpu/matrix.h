@@ -1,0 +1,52 @@
+#pragma once
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/cpu/int4.h"
+#include "runtime/backend/backend.h"
+#include "runtime/backend/cpu/thread_pool.h"
+
+namespace yoke::cpu {
+
+// Float32 rows in host memory.
+struct Rows {
+  float* data;
+  std::ptrdiff_t stride;
+
+  [[nodiscard]] float* operator[](std::ptrdiff_t row) const { return data + row * stride; }
+};
+
+// Stacked weights as a list of panels, each dense or int4.
+class PanelMatrix final : public Matrix {
+ public:
+  // Reads every part now. `dtype` is LocalShape's.
+  PanelMatrix(const std::vector<MatrixSource>& parts, std::span<const float> bias, DType dtype, ThreadPool& pool);
+
+  [[nodiscard]] int outputs() const { return outputs_; }
+  // output[rows, outputs] = input[rows, inputs] * weights^T + bias
+  void multiply(Rows input, int rows, Rows output, ThreadPool& pool) const;
+  // Of dense weights only.
+  void copy_row(int row, float* output) const;
+
+ private:
+  struct Panel {
+    int first_output;
+    int outputs;
+    std::variant<DensePanel, Int4Panel> weights;
+  };
+
+  template <class T>
+  T* reserve(std::size_t count);
+  void add_dense(int rows, int columns, const DenseSource& source, DType dtype, ThreadPool& pool);
+  void add_int4(int rows, int columns, const Int4Source& source, ThreadPool& pool);
+  void multiply_panel(const Panel& panel, Rows input, int rows, Rows output) const;
+
+  int outputs_ = 0;
+  std::vector<Panel> panels_;
+  std::vector<float> bias_;
+  std::vector<Buffer> storage_;
+};
+
+}  // namespace yoke::cpu

@@ -1,0 +1,18 @@
+#pragma once
+#include <cstddef>
+
+#include "runtime/backend/cpu/thread_pool.h"
+#include "runtime/base/tensor.h"
+
+namespace yoke::cpu {
+
+// Zeros, aligned to a cache line. The system supplies a large buffer's pages only as they are touched.
+Buffer allocate(std::size_t bytes);
+
+// What the host, and the container if there is one, can still give.
+std::size_t available_memory();
+
+// Bytes a second.
+double read_bandwidth(ThreadPool& pool);
+
+}  // namespace yoke::cpu
