@@ -1,0 +1,242 @@
+// project_qkv and attend are tested together, because only a back end knows its cache's layout.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "tests/kernels/support/reference.h"
+#include "tests/kernels/support/rig.h"
+#include "tests/support/catch.h"
+
+namespace yoke::testing {
+namespace {
+
+struct Case {
+  HeadLayout heads;
+  int hidden;
+  std::vector<int> prompts;  // Their lengths.
+  int window = 0;
+  bool qk_norm = false;
+  bool bias = false;
+  std::vector<Storage> storage{{}};
+};
+
+// The new rows of each sequence in one step.
+using Chunks = std::vector<int>;
+
+// Prompts go in chunks of changing size beside the decodes of finished ones. Pure decodes of each batch size follow.
+std::vector<Chunks> schedule(std::vector<int> left) {
+  constexpr int kBudgets[] = {2, 7, 17, 300, 65, 300, 33, 300, 300, 129, 300, 300};
+  const auto sequences = static_cast<int>(left.size());
+  std::vector<Chunks> steps;
+  while (std::ranges::max(left) > 0) {
+    int budget = kBudgets[steps.size() % std::size(kBudgets)];
+    Chunks& chunks = steps.emplace_back(sequences);
+    for (int s = sequences - 1; s >= 0; --s) {
+      chunks[s] = std::min(budget, left[s] > 0 ? left[s] : static_cast<int>(s % 3 != 0));
+      budget -= chunks[s];
+      left[s] = std::max(0, left[s] - chunks[s]);
+    }
+  }
+  for (const int batch : kRowCounts) {
+    std::fill_n(steps.emplace_back(sequences).begin(), std::min(batch, sequences), 1);
+    if (batch > sequences) break;
+  }
+  return steps;
+}
+
+struct Sequence {
+  Table input;
+  Expected qkv;
+  std::vector<std::int32_t> pages;
+  int cached = 0;
+};
+
+struct Step {
+  StepPlan plan;
+  Table input;
+  Expected queries;
+  std::vector<int> checked_rows;  // The reference is slow, so it takes a sample of a long chunk's rows.
+  Expected output;                // [checked_rows, query_heads * head_dim]
+};
+
+void add_chunk(Step& step, Sequence& sequence, int rows, const Case& c) {
+  StepPlan& plan = step.plan;
+  const int first_row = step.input.rows;
+  const int context = sequence.cached + rows;
+  plan.tokens.resize(first_row + rows);
+  plan.sequences.push_back({first_row, rows, context, static_cast<int>(plan.pages.size())});
+  plan.pages.insert(plan.pages.end(), sequence.pages.begin(), sequence.pages.begin() + ceil_div(context, kPageTokens));
+  step.input.append(sequence.input, sequence.cached, rows);
+  const int width = step.queries.value.columns;
+  for (int i = 0; i < rows; ++i) {
+    const int position = sequence.cached + i;
+    std::copy_n(sequence.qkv.value[position], width, step.queries.value[first_row + i]);
+    std::copy_n(sequence.qkv.slack[position], width, step.queries.slack[first_row + i]);
+    if (i + 1 < rows && i % (context <= 400 ? 1 : 37) != 0) continue;
+    const Expected output = reference::attend(sequence.qkv.value, c.heads, position, c.window);
+    step.checked_rows.push_back(first_row + i);
+    step.output.value.append(output.value, 0, 1);
+    step.output.slack.append(output.slack, 0, 1);
+  }
+  sequence.cached = context;
+}
+
+Step make_step(const Chunks& chunks, std::vector<Sequence>& sequences, const Case& c) {
+  Step step;
+  int rows = 0;
+  for (const int chunk : chunks) rows += chunk;
+  step.queries = Expected(rows, c.heads.query_heads * c.heads.head_dim);
+  for (const bool single : {true, false}) {
+    for (std::size_t s = 0; s < chunks.size(); ++s) {
+      if (chunks[s] > 0 && (chunks[s] == 1) == single) add_chunk(step, sequences[s], chunks[s], c);
+    }
+  }
+  return step;
+}
+
+reference::Rope make_rope(Random& random, const Case& c) {
+  const int size = c.heads.head_dim;
+  reference::Rope rope{.scale = c.bias ? 1.125F : 1, .epsilon = 0.125F};
+  for (int i = 0; i < size; i += 2) rope.frequencies.push_back(static_cast<float>(std::pow(1e4, -1.0 * i / size)));
+  if (c.qk_norm) {
+    rope.query_norm = random.vector(size, 0.25, 1.5);
+    rope.key_norm = random.vector(size, 0.25, 1);
+  }
+  return rope;
+}
+
+std::string describe(const StepPlan& plan) {
+  const auto decodes = std::ranges::count(plan.sequences, 1, &SequenceSpan::rows);
+  const int longest = std::ranges::max(plan.sequences, {}, &SequenceSpan::context).context;
+  return fmt::format("rows={} decodes={} context={}", plan.tokens.size(), decodes, longest);
+}
+
+int check_attention(const Case& c) {
+  const HeadLayout& heads = c.heads;
+  const int width = heads.query_heads * heads.head_dim;
+  const int kv_width = heads.kv_heads * heads.head_dim;
+  Random random(width + c.hidden);
+  const Weights weights = make_weights(random, {width, kv_width, kv_width}, c.hidden, c.storage, c.bias);
+  const reference::Rope rope = make_rope(random, c);
+  const std::vector<Chunks> script = schedule(c.prompts);
+
+  LocalShape shape = default_shape();
+  shape.hidden = c.hidden;
+  shape.heads = heads;
+  std::vector<Sequence> sequences(c.prompts.size());
+  int pages = 5;  // Some are never used.
+  for (std::size_t s = 0; s < sequences.size(); ++s) {
+    int length = 0;
+    for (const Chunks& chunks : script) length += chunks[s];
+    sequences[s].input = random.table(length, c.hidden, 1.25);
+    sequences[s].qkv = reference::rotate(reference::product(sequences[s].input, weights), heads, rope);
+    sequences[s].pages.resize(ceil_div(length, kPageTokens));
+    pages += ceil_div(length, kPageTokens);
+    shape.limits.context = std::max(shape.limits.context, length);
+  }
+  const std::vector<std::int32_t> scattered = random.permutation(pages);
+  auto next_page = scattered.begin();
+  for (Sequence& sequence : sequences) std::ranges::generate(sequence.pages, [&] { return *next_page++; });
+  std::vector<Step> steps;
+  steps.reserve(script.size());
+  for (const Chunks& chunks : script) steps.push_back(make_step(chunks, sequences, c));
+
+  const std::string description =
+      fmt::format("attention {}/{}x{} group={}+{} window={}{} {}", heads.query_heads, heads.kv_heads, heads.head_dim,
+                  heads.group_size, heads.group_offset, c.window, c.qk_norm ? " norm" : "", weights.description);
+  return failures_on_backends(shape, description, [&](Rig& rig) {
+    const Matrix& matrix = rig.load(weights);
+    const Tensor input = rig.activations(c.hidden);
+    const Tensor queries = rig.activations(width);
+    const Tensor output = rig.activations(width);
+    const KvCache cache = rig.poisoned_cache(heads, pages);
+    const Rotary rotary{rig.floats(rope.frequencies), rope.scale, rig.floats(rope.query_norm),
+                        rig.floats(rope.key_norm), rope.epsilon};
+    for (const Step& step : steps) {
+      rig.write(input, step.input);
+      rig.step(step.plan, [&] {
+        rig.backend().project_qkv(matrix, input, rotary, queries, cache);
+        rig.backend().attend(queries, cache, c.window, output);
+      });
+      const std::string what = describe(step.plan);
+      rig.check_close(rig.read(queries, step.input.rows, what + " queries"), step.queries, rig.activation_unit(),
+                      what + " queries");
+      const Table all = rig.read(output, step.input.rows, what + " output");
+      Table checked;
+      for (const int row : step.checked_rows) checked.append(all, row, 1);
+      rig.check_close(checked, step.output, rig.cache_unit(), what + " output");
+    }
+  });
+}
+
+int check_all(const std::vector<Case>& cases) {
+  int failures = 0;
+  for (const Case& c : cases) failures += check_attention(c);
+  return failures;
+}
+
+std::vector<int> many_prompts(int count, int longest) {
+  Random random(count);
+  std::vector<int> lengths(count);
+  for (int& length : lengths) length = 1 + random.below(longest);
+  return lengths;
+}
+
+}  // namespace
+
+TEST_CASE("attention for each head size and group", "[attention]") {
+  const std::vector<int> prompts = {270, 63, 31, 16, 15, 1, 1};
+  const int failures = check_all({
+      {{2, 2, 64, 1, 0}, 64, prompts},
+      {{9, 3, 64, 3, 0}, 72, prompts},
+      {{5, 3, 64, 3, 2}, 67, prompts},
+      {{8, 2, 128, 4, 0}, 128, prompts},
+      {{9, 2, 128, 7, 3}, 96, prompts, 0, false, true},
+      {{13, 2, 64, 12, 11}, 64, prompts},
+      {{20, 1, 64, 32, 5}, 64, {70, 17}},
+      {{1, 1, 128, 8, 6}, 64, prompts},
+      {{4, 2, 48, 3, 1}, 100, prompts},
+      {{3, 1, 10, 3, 0}, 30, prompts},
+      {{2, 1, 256, 2, 0}, 64, {70, 17}},
+  });
+  CHECK(failures == 0);
+}
+
+TEST_CASE("attention with QK norm and windows", "[attention]") {
+  const int failures = check_all({
+      {.heads = {4, 2, 128, 2, 0}, .hidden = 96, .prompts = {150, 20, 1}, .qk_norm = true},
+      {.heads = {3, 1, 64, 3, 0}, .hidden = 70, .prompts = {150, 20, 1}, .qk_norm = true, .bias = true},
+      {.heads = {2, 1, 48, 2, 0}, .hidden = 64, .prompts = {90, 5}, .window = 21, .qk_norm = true},
+      {.heads = {2, 1, 64, 2, 0}, .hidden = 64, .prompts = {40, 2}, .window = 1},
+      {.heads = {4, 2, 64, 2, 0}, .hidden = 64, .prompts = {330, 33, 30, 3}, .window = 32},
+      {.heads = {4, 1, 128, 4, 0}, .hidden = 64, .prompts = {1500, 701, 90}, .window = 700},
+  });
+  CHECK(failures == 0);
+}
+
+TEST_CASE("attention over long contexts and large batches", "[attention]") {
+  const int failures = check_all({
+      {{3, 1, 64, 3, 0}, 64, {4500, 1023, 2}},
+      {{4, 1, 128, 4, 0}, 64, {2600, 510, 1}},
+      {{2, 1, 48, 2, 0}, 64, {1100}},
+      {{8, 2, 128, 4, 0}, 64, many_prompts(kMaxSequences, 24)},
+      {{3, 1, 64, 3, 0}, 576, many_prompts(66, 60)},
+  });
+  CHECK(failures == 0);
+}
+
+TEST_CASE("project_qkv with wide and int4 weights", "[attention][int4]") {
+  const std::vector<int> prompts = many_prompts(17, 9);
+  const int failures = check_all({
+      {.heads = {2, 1, 128, 2, 0}, .hidden = 4096, .prompts = prompts},
+      {.heads = {32, 8, 128, 4, 0}, .hidden = 130, .prompts = prompts},
+      {.heads = {2, 1, 128, 2, 0}, .hidden = 4096, .prompts = prompts, .storage = {{128}}},
+      {.heads = {3, 1, 64, 3, 0}, .hidden = 200, .prompts = many_prompts(65, 9), .bias = true, .storage = {{32}}},
+      {.heads = {4, 2, 64, 2, 0}, .hidden = 256, .prompts = prompts, .qk_norm = true, .storage = {{64, true}}},
+      {.heads = {2, 2, 48, 1, 0}, .hidden = 320, .prompts = prompts, .bias = true, .storage = {{128}, {}, {32, true}}},
+  });
+  CHECK(failures == 0);
+}
+
+}  // namespace yoke::testing

@@ -1,0 +1,164 @@
+#include <fmt/core.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "tests/kernels/support/reference.h"
+#include "tests/kernels/support/rig.h"
+#include "tests/support/catch.h"
+
+namespace yoke::testing {
+namespace {
+
+// Large enough to show if it were left out.
+constexpr float kEpsilon = 0.125F;
+constexpr int kWholeRow = Storage::kWholeRow;
+
+struct Case {
+  int outputs;
+  int inputs;
+  std::vector<Storage> storage{{}};
+  bool bias = false;
+};
+
+int check_residual(const Case& c) {
+  Random random(c.outputs + c.inputs);
+  const Weights weights = make_weights(random, {c.outputs}, c.inputs, c.storage, c.bias);
+  const Table input = random.table(kMaxRows, c.inputs, 1);
+  const Table residual = random.table(kMaxRows, c.outputs, 1);
+  const std::vector<float> norm_weight = random.vector(c.outputs, 0.25, 1);
+  const Expected sum = reference::add(reference::product(input, weights), residual);
+  const Expected normed = reference::norm(sum, norm_weight, kEpsilon);
+  LocalShape shape = default_shape();
+  shape.hidden = c.outputs;
+  shape.ffn = c.inputs;
+  return failures_on_backends(shape, "residual " + weights.description, [&](Rig& rig) {
+    const Matrix& matrix = rig.load(weights);
+    const Tensor in = rig.activations(c.inputs);
+    const Norm norm = rig.norm(norm_weight, kEpsilon);
+    rig.write(in, input);
+    for (const int rows : kRowCounts) {
+      Table start;
+      start.append(residual, 0, rows);
+      rig.write(norm.residual, start);
+      rig.clear(norm.normed);
+      rig.step(plan_of_rows(rows), [&] { rig.backend().project_residual(matrix, in, norm); });
+      rig.check(norm.residual, rows, sum, "residual");
+      rig.check(norm.normed, rows, normed, "normed");
+    }
+  });
+}
+
+int check_gated(const Case& c, double input_deviation = 1) {
+  Random random(c.outputs + c.inputs);
+  const Weights weights = make_weights(random, {c.outputs, c.outputs}, c.inputs, c.storage, c.bias);
+  const Table input = random.table(kMaxRows, c.inputs, input_deviation);
+  const Expected expected = reference::gate(reference::product(input, weights));
+  LocalShape shape = default_shape();
+  shape.hidden = c.inputs;
+  shape.ffn = c.outputs;
+  return failures_on_backends(shape, "gated " + weights.description, [&](Rig& rig) {
+    const Matrix& matrix = rig.load(weights);
+    const Tensor in = rig.activations(c.inputs);
+    const Tensor out = rig.activations(c.outputs);
+    rig.write(in, input);
+    for (const int rows : kRowCounts) {
+      rig.clear(out);
+      rig.step(plan_of_rows(rows), [&] { rig.backend().project_gated(matrix, in, out); });
+      rig.check(out, rows, expected, "output");
+    }
+  });
+}
+
+int check_embed(int vocabulary, int hidden) {
+  Random random(hidden);
+  const Weights table = make_weights(random, {vocabulary}, hidden, {{}}, false);
+  const std::vector<float> norm_weight = random.vector(hidden, 0.25, 1);
+  LocalShape shape = default_shape();
+  shape.hidden = hidden;
+  shape.vocabulary = vocabulary;
+  return failures_on_backends(shape, "embed " + table.description, [&](Rig& rig) {
+    const Matrix& matrix = rig.load(table);
+    const Norm norm = rig.norm(norm_weight, 1e-3F);
+    for (const int rows : kRowCounts) {
+      StepPlan plan = plan_of_rows(rows);
+      for (int& token : plan.tokens) token = random.below(vocabulary);
+      if (rows > 1) plan.tokens.front() = 0, plan.tokens.back() = vocabulary - 1;
+      Table embedded;
+      for (const int token : plan.tokens) embedded.append(table.values, token, 1);
+      rig.step(plan, [&] { rig.backend().embed(matrix, norm); });
+      rig.check(norm.residual, rows, reference::exact(embedded), "residual");
+      rig.check(norm.normed, rows, reference::norm(reference::exact(embedded), norm_weight, 1e-3F), "normed");
+    }
+  });
+}
+
+// Reads random weights back by multiplying them with the identity.
+int check_random(int int4_group_size) {
+  constexpr int kSize = 256;
+  constexpr float kDeviation = 0.02F;
+  Table identity(kMaxRows, kSize);
+  for (int i = 0; i < kSize; ++i) identity[i][i] = 1;
+  LocalShape shape = default_shape();
+  shape.hidden = shape.ffn = kSize;
+  return failures_on_backends(shape, fmt::format("random group={}", int4_group_size), [&](Rig& rig) {
+    const Matrix& matrix = rig.load({{kSize, kSize, RandomSource{7, kDeviation, int4_group_size}}});
+    const Tensor in = rig.activations(kSize);
+    const Norm norm = rig.norm(std::vector<float>(kSize, 1), kEpsilon);
+    rig.write(in, identity);
+    rig.step(plan_of_rows(kSize), [&] { rig.backend().project_residual(matrix, in, norm); });
+    const std::vector<double> values = rig.read(norm.residual, kSize, "weights").values;
+    const double mean = std::reduce(values.begin(), values.end()) / kSize / kSize;
+    const double rms = std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0)) / kSize;
+    if (std::abs(mean) > kDeviation / 5 || std::abs(rms - kDeviation) > kDeviation / 5) {
+      rig.fail(fmt::format("mean {} and deviation {}, for 0 and {}", mean, rms, kDeviation));
+    }
+  });
+}
+
+}  // namespace
+
+TEST_CASE("embed copies the tokens' rows and norms them", "[embed]") {
+  CHECK(check_embed(100, 64) + check_embed(1003, 576) + check_embed(37, 4099) == 0);
+}
+
+TEST_CASE("project_residual with dense weights", "[linear][dense]") {
+  const Case cases[] = {{64, 64},    {97, 203, {{}}, true},   {576, 1536}, {512, 4096},
+                        {72, 14403}, {4099, 130, {{}}, true}, {8192, 64}};
+  int failures = 0;
+  for (const Case& c : cases) failures += check_residual(c);
+  CHECK(failures == 0);
+}
+
+TEST_CASE("project_residual with int4 weights", "[linear][int4]") {
+  const Case cases[] = {{64, 64, {{32}}},          {97, 203, {{64}}, true},        {256, 4096, {{128}}},
+                        {200, 448, {{128}}},       {130, 1000, {{kWholeRow}}},     {48, 14336, {{128}}},
+                        {4099, 256, {{64}}, true}, {111, 333, {{32, true}}, true}, {128, 2048, {{128, true}}}};
+  int failures = 0;
+  for (const Case& c : cases) failures += check_residual(c);
+  CHECK(failures == 0);
+}
+
+TEST_CASE("project_gated with dense weights", "[linear][dense]") {
+  const Case cases[] = {{64, 64}, {101, 203, {{}}, true}, {768, 576}, {131, 4096}, {40, 8200}, {5003, 72}};
+  int failures = 0;
+  for (const Case& c : cases) failures += check_gated(c);
+  // Gates so far from zero that a careless exponential overflows.
+  failures += check_gated({70, 96}, 40);
+  CHECK(failures == 0);
+}
+
+TEST_CASE("project_gated with int4 weights", "[linear][int4]") {
+  const Case cases[] = {{64, 128, {{128}}},         {101, 203, {{32}}, true}, {144, 4096, {{128}}},
+                        {3001, 192, {{kWholeRow}}}, {77, 512, {{64, true}}},  {96, 640, {{128}, {32, true}}, true},
+                        {50, 256, {{}, {64}}}};
+  int failures = 0;
+  for (const Case& c : cases) failures += check_gated(c);
+  CHECK(failures == 0);
+}
+
+TEST_CASE("random weights have the deviation asked for", "[linear][random]") {
+  CHECK(check_random(0) + check_random(128) == 0);
+}
+
+}  // namespace yoke::testing

@@ -1,0 +1,37 @@
+#pragma once
+// The operations in float64, by their definitions, each with a first-order bound on what rounding may change.
+#include <vector>
+
+#include "kernels/step.h"
+#include "tests/kernels/support/weights.h"
+
+namespace yoke::testing::reference {
+
+Expected exact(const Table& values);
+Expected product(const Table& input, const Weights& weights);
+Expected add(Expected sum, const Table& residual);
+Expected norm(Expected input, const std::vector<float>& weight, double epsilon);
+// both: gate columns, then up columns.
+Expected gate(const Expected& both);
+Expected log_softmax(Expected logits);
+
+struct Rope {
+  std::vector<float> frequencies;
+  float scale;
+  std::vector<float> query_norm;  // Both empty without QK norm.
+  std::vector<float> key_norm;
+  float epsilon;
+};
+
+// qkv: a sequence's projections, with row r at position r. Norms and rotates the queries and keys.
+Expected rotate(Expected qkv, const HeadLayout& heads, const Rope& rope);
+// One row: the output at `position`. qkv is rotated.
+Expected attend(const Table& qkv, const HeadLayout& heads, int position, int window);
+
+// The tokens that a request may draw: one, unless float32 cannot tell a score or a cut from its neighbour.
+std::vector<int> allowed_tokens(std::vector<double> logits, const SampleRequest& request,
+                                const std::vector<LogitEdit>& edits);
+// Ids, most likely first.
+std::vector<int> likeliest(const std::vector<double>& logits, int count);
+
+}  // namespace yoke::testing::reference

@@ -1,0 +1,190 @@
+#include "tests/kernels/support/rig.h"
+
+#include <fmt/core.h>
+
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+
+#include "kernels/cpu/convert.h"
+
+namespace yoke::testing {
+namespace {
+
+std::vector<Target> find_targets() {
+  std::vector<Target> targets;
+  for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
+    targets.push_back({fmt::format("cpu-{}", name_of(dtype)), dtype, false, false});
+  }
+  try {
+    SoloGroup group;
+    Unwatched progress;
+    make_cuda_backend({group, group, group}, progress, {})->close();
+    for (const bool graphs : {false, true}) {
+      for (const DType dtype : {DType::bfloat16, DType::float16}) {
+        targets.push_back(
+            {fmt::format("cuda-{}-{}", name_of(dtype), graphs ? "graphs" : "eager"), dtype, true, graphs});
+      }
+    }
+  } catch (const std::exception& error) {
+    fmt::print("SKIPPED the CUDA back end: {}\n", error.what());
+  }
+  if (const char* wanted = std::getenv("YOKE_TEST_BACKEND")) {
+    std::erase_if(targets, [&](const Target& target) { return target.name.find(wanted) == std::string::npos; });
+  }
+  if (targets.empty()) throw std::runtime_error("YOKE_TEST_BACKEND matches no back end that works here");
+  return targets;
+}
+
+}  // namespace
+
+LocalShape default_shape() {
+  return {.hidden = 64,
+          .heads = {.query_heads = 2, .kv_heads = 1, .head_dim = 64, .group_size = 2, .group_offset = 0},
+          .ffn = 64,
+          .vocabulary = 100,
+          .limits = {.rows = kMaxRows, .sequences = kMaxSequences, .context = kMaxRows}};
+}
+
+StepPlan plan_of_rows(int rows) {
+  StepPlan plan;
+  plan.tokens.resize(rows);
+  for (int row = 0; row < rows; ++row) {
+    if (rows <= kMaxSequences) plan.sequences.push_back({row, 1, 1, row});
+    if (rows <= kMaxSequences || row % kPageTokens == 0) plan.pages.push_back(static_cast<int>(plan.pages.size()));
+  }
+  if (rows > kMaxSequences) plan.sequences = {{0, rows, rows, 0}};
+  return plan;
+}
+
+Rig::Rig(const Target& target, LocalShape shape, std::string description)
+    : target_(target), description_(std::move(description)) {
+  const Mesh mesh{group_, group_, group_};
+  backend_ = target.cuda ? make_cuda_backend(mesh, progress_, {.graphs = target.graphs})
+                         : make_cpu_backend(mesh, progress_, 3);
+  shape.dtype = target.dtype;
+  backend_->prepare(shape);
+}
+
+const Matrix& Rig::load(const std::vector<MatrixSource>& parts, std::span<const float> bias) {
+  return *matrices_.emplace_back(backend_->load_matrix(parts, bias));
+}
+
+void* Rig::allocate(std::size_t bytes) { return buffers_.emplace_back(backend_->allocate_zeroed(bytes)).get(); }
+
+const float* Rig::floats(const std::vector<float>& values) {
+  if (values.empty()) return nullptr;
+  void* data = allocate(values.size() * sizeof(float));
+  backend_->write(data, std::as_bytes(std::span(values)));
+  return static_cast<const float*>(data);
+}
+
+Tensor Rig::tensor(DType dtype, int columns) {
+  Tensor tensor{nullptr, dtype, kMaxRows, columns};
+  tensor.data = allocate(tensor.bytes());
+  return tensor;
+}
+
+Norm Rig::norm(const std::vector<float>& weight, float epsilon) {
+  const auto hidden = static_cast<int>(weight.size());
+  return {tensor(DType::float32, hidden), floats(weight), epsilon, activations(hidden)};
+}
+
+KvCache Rig::poisoned_cache(const HeadLayout& heads, int pages) {
+  const std::vector<std::byte> poison(pages * kv_page_bytes(heads, target_.dtype), std::byte{0xff});
+  const KvCache cache{allocate(poison.size())};
+  backend_->write(cache.data, poison);
+  return cache;
+}
+
+void Rig::write(const Tensor& tensor, const Table& values) {
+  const std::size_t stride = tensor.stride();
+  std::vector<std::byte> bytes(values.rows * stride * size_of(tensor.dtype));
+  for (int row = 0; row < values.rows; ++row) {
+    for (int i = 0; i < values.columns; ++i) {
+      cpu::store_element(bytes.data(), tensor.dtype, row * stride + i, static_cast<float>(values[row][i]));
+    }
+  }
+  backend_->write(tensor.data, bytes);
+}
+
+void Rig::clear(const Tensor& tensor) { backend_->write(tensor.data, std::vector<std::byte>(tensor.bytes())); }
+
+Table Rig::read(const Tensor& tensor, int rows, const std::string& what) {
+  const std::size_t stride = tensor.stride();
+  std::vector<std::byte> bytes(rows * stride * size_of(tensor.dtype));
+  backend_->read(bytes, tensor.data);
+  Table values(rows, tensor.columns);
+  std::string problem;
+  for (int row = 0; row < rows; ++row) {
+    for (int i = 0; i < tensor.stride(); ++i) {
+      const float value = cpu::load_element(bytes.data(), tensor.dtype, row * stride + i);
+      const bool padding = i >= tensor.columns;
+      if (!padding) values[row][i] = value;
+      if ((padding ? value != 0 : !std::isfinite(value)) && problem.empty()) {
+        problem = fmt::format("{}: {}[{},{}] is {}", what, padding ? "padding " : "", row, i, value);
+      }
+    }
+  }
+  if (!problem.empty()) fail(problem);
+  return values;
+}
+
+std::vector<Sample> Rig::step(const StepPlan& plan, const std::function<void()>& forward) {
+  if (std::exchange(loading_, false)) backend_->finish_loading();
+  backend_->submit(plan, forward);
+  return backend_->collect();
+}
+
+double Rig::unit(DType dtype) {
+  return dtype == DType::bfloat16 ? 0x1p-8 : dtype == DType::float16 ? 0x1p-11 : 0x1p-17;
+}
+
+void Rig::check_close(const Table& actual, const Expected& expected, double roundoff, const std::string& what) {
+  std::vector<std::size_t> wrong;
+  double worst = 0;
+  for (std::size_t i = 0; i < actual.values.size(); ++i) {
+    const double error = std::abs(actual.values[i] - expected.value.values[i]);
+    const double tolerance = expected.slack.values[i] * roundoff;
+    if (error <= tolerance) continue;
+    wrong.push_back(i);
+    worst = std::max(worst, error / tolerance);
+  }
+  if (wrong.empty()) return;
+  const auto place = [&](std::size_t i) { return fmt::format("[{},{}]", i / actual.columns, i % actual.columns); };
+  fail(fmt::format("{}: {}/{} wrong, {} to {}, first {:.5g} for {:.5g}, worst {:.3g}x tolerance", what, wrong.size(),
+                   actual.values.size(), place(wrong.front()), place(wrong.back()), actual.values[wrong.front()],
+                   expected.value.values[wrong.front()], worst));
+}
+
+void Rig::check(const Tensor& tensor, int rows, const Expected& expected, const std::string& what) {
+  const std::string label = fmt::format("rows={} {}", rows, what);
+  check_close(read(tensor, rows, label), expected, activation_unit(), label);
+}
+
+void Rig::fail(const std::string& message) {
+  ++failures_;
+  fmt::print("FAIL {} {} {}\n", target_.name, description_, message);
+  std::fflush(stdout);
+}
+
+int failures_on_backends(const LocalShape& shape, const std::string& description,
+                         const std::function<void(Rig&)>& test) {
+  static const std::vector<Target> targets = find_targets();
+  int failures = 0;
+  for (const Target& target : targets) {
+    Rig rig(target, shape, description);
+    try {
+      test(rig);
+      rig.backend().close();
+    } catch (const std::exception& error) {
+      rig.fail(fmt::format("threw: {}", error.what()));
+      rig.backend().abort();
+    }
+    failures += rig.failures();
+  }
+  return failures;
+}
+
+}  // namespace yoke::testing
