@@ -1,0 +1,186 @@
+"""Runs many small `yoke generate` jobs side by side, and measures their distance from transformers."""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import random
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from checkpoints import download, write_checkpoint
+from harness import ROOT, from_json_lines, run_yoke, to_json_lines
+from mps import mps_environment
+from references import Reference, scores_of
+from tokenizers import Tokenizer
+
+PHASES = ("prefill", "decode")
+# (prompt tokens, new tokens). The batch shrinks to one, and long prompts span chunks, pages and every window.
+FEW_REQUESTS = ((150, 6), (33, 20), (1, 12), (16, 3))
+MANY_REQUESTS = (*FEW_REQUESTS, (300, 28), *((2 + i % 7, 2 + i % 15) for i in range(35)))
+LARGE = "llama-3.2-1b"
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    model: str  # A name that write_checkpoint knows, or a hub id.
+    ranks: int = 1
+    stages: int = 1
+    dtype: str = "auto"
+    all_reduce: str = "nccl"
+    cuda_graphs: bool = True
+    repeat: bool = False  # Tells a second run of a job from the first.
+
+    def __str__(self):
+        changed = (field.name for field in dataclasses.fields(self)[2:] if getattr(self, field.name) != field.default)
+        return "-".join([self.model, f"ranks={self.ranks}", *(f"{name}={getattr(self, name)}" for name in changed)])
+
+
+@dataclasses.dataclass
+class Error:
+    """Absolute differences between log-probabilities."""
+
+    largest: float
+    mean: float
+
+    @classmethod
+    def between(cls, values, exact):
+        differences = (values - exact).abs()
+        return cls(float(differences.max()), float(differences.mean()))
+
+    def __str__(self):
+        return f"max {self.largest:.1e} mean {self.mean:.1e}"
+
+
+def make_requests(folder, sizes):
+    """Real text where there is a tokenizer. Every other request samples, since greedy output soon repeats itself."""
+    draw = random.Random(0)
+    if (folder / "tokenizer.json").exists():
+        tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode((ROOT / "LICENSE").read_text()).ids
+    else:
+        tokens = draw.choices(range(json.loads((folder / "config.json").read_text())["vocab_size"]), k=2000)
+    common = {"ignore_eos": True, "prompt_logprobs": True, "top_logprobs": 3, "repetition_penalty": 1}
+    requests = []
+    for index, (prompt, new) in enumerate(sizes):
+        start = draw.randrange(len(tokens) - prompt)
+        sampling = {"max_tokens": new, "temperature": index % 2, "seed": index}
+        requests.append({"prompt_token_ids": tokens[start : start + prompt], **sampling, **common})
+    return requests
+
+
+class Runner:
+    """The jobs of one device. They run in the order started, with about as many ranks at once as there are cores."""
+
+    def __init__(self, device, sizes, scratch, environment):
+        self.device, self.sizes, self.scratch, self.environment = device, sizes, scratch, environment
+        self.folder = functools.cache(self._make_folder)
+        self.reference = functools.lru_cache(4)(self._load_reference)
+        self._capacity = min(max(len(os.sched_getaffinity(0)) - 2, 4), 14)
+        self._cores = threading.Semaphore(self._capacity)
+        self._turn = threading.Lock()
+        self._futures = {}
+        self.pool = concurrent.futures.ThreadPoolExecutor(self._capacity)
+
+    def start(self, job):
+        if job not in self._futures:
+            folder = self.folder(job.model)
+            requests = self.scratch / f"{len(self._futures)}.jsonl"
+            requests.write_text(to_json_lines(make_requests(folder, self.sizes)))
+            self._futures[job] = self.pool.submit(self._run, job, folder, requests)
+        return self._futures[job]
+
+    def records(self, job):
+        records = self.start(job).result()
+        assert [(len(record["prompt_token_ids"]), len(record["token_ids"])) for record in records] == list(self.sizes)
+        return records
+
+    def error(self, job, phase, stand_in=None):
+        """Of Yoke against float32 transformers; or of transformers in the dtype `stand_in`, on the same tokens."""
+        scores = [scores_of(record, phase) for record in self.records(job)]
+        if stand_in:
+            values = self.reference(job.model, stand_in).logprobs(scores)
+        else:
+            values = torch.tensor([logprob for some in scores for logprob in some.logprobs])
+        return Error.between(values, self.reference(job.model).logprobs(scores))
+
+    def greedy_regret(self, job):
+        return max(map(self.reference(job.model).greedy_regret, self.records(job)[::2]))
+
+    def _make_folder(self, model):
+        if model == "smollm2-cut" and "YOKE_SMOLLM2_CUT" in os.environ:
+            return Path(os.environ["YOKE_SMOLLM2_CUT"]).resolve()
+        from_hub = "/" in model or model == "smollm2-cut"
+        try:
+            return download(model) if "/" in model else write_checkpoint(model, self.scratch / model, self.device)
+        except OSError as error:
+            if not from_hub:
+                raise
+            return pytest.skip(f"{model} is not in the cache, and the hub does not serve it: {type(error).__name__}")
+
+    def _load_reference(self, model, dtype=None):
+        return self.reference(model).rounded_to(dtype) if dtype else Reference.load(self.folder(model), self.device)
+
+    def _run(self, job, folder, requests):
+        settings = {
+            "model": folder,
+            "input": requests,
+            "dtype": job.dtype,
+            "pipeline-parallel-size": job.stages,
+            "max-model-len": 512,
+            "max-num-seqs": 48,
+            "max-num-batched-tokens": 128,
+            "kv-cache-tokens": 4096,
+            "threads": 1,
+        }
+        if self.device == "cuda":
+            settings |= {"all-reduce": job.all_reduce, "cuda-graphs": str(job.cuda_graphs).lower()}
+        flags = [f"--{name}={value}" for name, value in settings.items()]
+        cores = min(job.ranks, self._capacity)
+        with self._turn:
+            for _ in range(cores):
+                self._cores.acquire()
+        try:
+            options = {"ranks": job.ranks, "device": self.device, "env": self.environment, "timeout": self.timeout(job)}
+            return from_json_lines(run_yoke("generate", *flags, **options).stdout)
+        finally:
+            self._cores.release(cores)
+
+    def timeout(self, job):
+        return 1200 if self.device == "cpu" and job.model == LARGE else 120
+
+
+def selected_jobs(request, device):
+    """The jobs of this module's selected tests on `device`, grouped by model."""
+    jobs = collections.defaultdict(list)
+    for item in request.session.items:
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        unwanted = item.get_closest_marker("slow") and "slow" not in request.config.option.markexpr
+        if item.path == request.path and parameters.get("runner", device) == device and not unwanted:
+            for job in (value for value in parameters.values() if isinstance(value, Job)):
+                jobs[job.model].append(job)
+    return jobs.values()
+
+
+@contextlib.contextmanager
+def started_runner(request, device, sizes):
+    """For a module's `runner` fixture. Starts the jobs that its tests will ask for, so they run during the checks."""
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm" if device == "cuda" else None) as scratch,
+        mps_environment() if device == "cuda" else contextlib.nullcontext({}) as environment,
+    ):
+        runner = Runner(device, sizes, Path(scratch), environment)
+        try:
+            for jobs in selected_jobs(request, device):
+                with contextlib.suppress(pytest.skip.Exception):
+                    for job in jobs:
+                        runner.start(job)
+            yield runner
+        finally:
+            runner.pool.shutdown(cancel_futures=True)
+            runner.reference.cache_clear()

@@ -1,0 +1,68 @@
+"""In 16 bits, the error against float32 transformers is at most twice that of transformers itself in that type.
+
+`-m gpu` runs this on a GPU and `-m slow` on CPU ranks; `-rP` shows the errors. On a machine with no network, set
+YOKE_SMOLLM2_CUT to a folder made by `checkpoints.py smollm2-cut FOLDER`.
+"""
+
+import dataclasses
+
+import pytest
+from accuracy import LARGE, MANY_REQUESTS, PHASES, Job, started_runner
+from checkpoints import DENSE, INT4
+
+CUT = "smollm2-cut"
+
+
+def on_every_path(model):
+    return [Job(model), *(Job(model, ranks, all_reduce=path) for ranks in (2, 3, 4) for path in ("nccl", "peer"))]
+
+
+JOBS = [
+    *on_every_path(CUT),
+    *(Job(model, *mesh, dtype="bfloat16") for model in DENSE for mesh in ((1, 1), (3, 1), (2, 2))),
+    Job("llama2", 2),
+    Job("qwen3", 4, stages=2, all_reduce="peer"),
+    *(Job(model, ranks) for model in INT4 for ranks in (1, 2, 3)),
+    Job("awq-128", 2, dtype="bfloat16"),
+    Job("awq-128", 2, stages=2),
+    *on_every_path(LARGE),
+]
+REPEATED = [Job(CUT, 4), Job(CUT, 3, all_reduce="peer"), Job(LARGE), Job(LARGE, 2), Job(LARGE, 4, all_reduce="peer")]
+
+
+def paired(**change):
+    return [(job, dataclasses.replace(job, **change)) for job in REPEATED]
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)]
+)
+def runner(request):
+    with started_runner(request, request.param, MANY_REQUESTS) as started:
+        yield started
+
+
+@pytest.mark.parametrize("job", JOBS, ids=str)
+def test_error_is_at_most_twice_that_of_transformers(runner, job):
+    stored = "float16" if job.model in INT4 else DENSE.get(job.model, {}).get("torch_dtype", "bfloat16")
+    dtype = stored if job.dtype == "auto" else job.dtype
+    errors = {phase: (runner.error(job, phase), runner.error(job, phase, dtype)) for phase in PHASES}
+    print(job, *(f"| {phase} {ours} (transformers {theirs})" for phase, (ours, theirs) in errors.items()))
+    for ours, theirs in errors.values():
+        assert ours.largest <= 2 * theirs.largest
+        assert ours.mean <= 2 * theirs.mean
+    # Two tokens can change places only if their errors add up to the gap between them.
+    assert runner.greedy_regret(job) <= 2 * 2 * errors["decode"][1].largest
+
+
+@pytest.mark.parametrize(("captured", "eager"), paired(cuda_graphs=False), ids=map(str, REPEATED))
+def test_graph_and_eager_runs_give_the_same_tokens(runner, captured, eager):
+    def tokens(job):
+        return [record["token_ids"] for record in runner.records(job)]
+
+    assert tokens(captured) == tokens(eager)
+
+
+@pytest.mark.parametrize(("first", "second"), paired(repeat=True), ids=map(str, REPEATED))
+def test_a_second_run_gives_the_same_bits(runner, first, second):
+    assert runner.records(first) == runner.records(second)

@@ -1,0 +1,46 @@
+"""On the CPU in float32, log-probabilities are those of transformers within 1e-3. `pytest -rP` shows the errors."""
+
+import pytest
+from accuracy import FEW_REQUESTS, PHASES, Job, started_runner
+from checkpoints import DENSE, INT4
+from harness import SMOLLM2
+
+TOLERANCE = 1e-3
+# (ranks, pipeline stages)
+MESHES = [(1, 1), (2, 1), (3, 1), (5, 1), (8, 1), (2, 2), (3, 3)]
+
+
+def job(model, ranks=1, stages=1):
+    return Job(model, ranks, stages, "float32")
+
+
+JOBS = [
+    *(job(model, *mesh) for model in DENSE for mesh in MESHES + ([(4, 1), (4, 2)] if model == "llama3" else [])),
+    *(job(model, ranks) for model in INT4 for ranks in (1, 2, 3)),
+    job("gptq-v2-act-order-64", 4, 2),
+    *(job(SMOLLM2, ranks) for ranks in (1, 2, 3, 4)),
+    *(
+        pytest.param(job(model, ranks), marks=pytest.mark.slow)
+        for model in ("Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen3-0.6B")
+        for ranks in (1, 3)
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def runner(request):
+    with started_runner(request, "cpu", FEW_REQUESTS) as started:
+        yield started
+
+
+@pytest.mark.parametrize("case", JOBS, ids=str)
+def test_matches_transformers(runner, case):
+    errors = {phase: runner.error(case, phase) for phase in PHASES}
+    print(case, *(f"| {phase} {error}" for phase, error in errors.items()))
+    assert all(error.largest <= TOLERANCE for error in errors.values())
+    assert runner.greedy_regret(case) <= 2 * TOLERANCE
+
+
+@pytest.mark.parametrize("model", ["gptq-v1-128", "gptq-v2-128"])
+def test_the_same_weights_in_any_packing_give_the_same_bits(runner, model):
+    assert runner.records(job(model, 2)) == runner.records(job("awq-128", 2))
