@@ -22,6 +22,7 @@ class StreamDecoder {
   std::string finish();
 
  private:
+  [[nodiscard]] bool has_text(std::int32_t id) const;
   std::string release(bool at_end);
 
   Tokenizer tokenizer_;

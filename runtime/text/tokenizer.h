@@ -11,6 +11,9 @@
 #include "runtime/base/json.h"
 
 namespace yoke {
+namespace tokenizing {
+struct Parts;
+}
 
 // A BPE tokenizer from tokenizer.json. Immutable: copies are cheap, and any thread may use it.
 class Tokenizer {
@@ -40,8 +43,7 @@ class Tokenizer {
 
  private:
   friend class StreamDecoder;
-  struct Parts;
-  std::shared_ptr<const Parts> parts_;
+  std::shared_ptr<const tokenizing::Parts> parts_;
 };
 
 }  // namespace yoke

@@ -1,0 +1,36 @@
+#pragma once
+// The steps that cut normalized text into the words that BPE works on.
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "runtime/text/tokenizing/pattern.h"
+
+namespace yoke::tokenizing {
+
+// Never empty.
+struct Piece {
+  std::string_view text;
+  bool starts_input;
+};
+
+using PieceSink = std::function<void(Piece)>;
+using PreTokenizer = std::function<void(Piece, const PieceSink&)>;
+
+enum class Keep : std::uint8_t { all, matches, gaps };
+PreTokenizer split_by(Pattern pattern, Keep keep = Keep::all);
+
+PreTokenizer add_leading_space();
+
+// Spells each byte as one printable character, as byte-level vocabularies do.
+PreTokenizer spell_bytes();
+// The reverse. Empty where `spelling` has a character that stands for no byte.
+std::optional<std::string> unspell_bytes(std::string_view spelling);
+
+// SentencePiece's convention: `mark` stands for a space, and begins a word if `split` is set.
+enum class Prepend : std::uint8_t { never, first, always };
+PreTokenizer mark_spaces(std::string mark, Prepend prepend, bool split);
+
+}  // namespace yoke::tokenizing
