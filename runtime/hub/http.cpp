@@ -1,0 +1,148 @@
+#include "runtime/hub/http.h"
+
+#include <curl/curl.h>
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cstdlib>
+#include <exception>
+
+#include "runtime/base/error.h"
+#include "runtime/hub/environment.h"
+
+namespace yoke::hub {
+
+constexpr long kConnectSeconds = 10;
+constexpr long kStallSeconds = 20;
+
+// One request's state, and libcurl's callbacks. No exception may pass through libcurl.
+struct HttpClient::Transfer {
+  Progress& progress;
+  const Receiver* receive = nullptr;  // Null for HEAD.
+  std::uint64_t position = 0;
+  Response response;
+  bool has_enough = false;
+  std::exception_ptr error;
+
+  template <class Action>
+  bool guarded(Action action) noexcept {
+    try {
+      action();
+    } catch (...) {
+      error = std::current_exception();
+    }
+    return !error && !has_enough;
+  }
+
+  void read_header(std::string_view line) {
+    if (line.starts_with("HTTP/")) {
+      response.status =
+          static_cast<int>(std::strtol(std::string(line.substr(line.find(' ') + 1)).c_str(), nullptr, 10));
+      std::erase_if(response.headers, [](const auto& header) { return !header.first.starts_with("x-"); });
+    } else if (const std::size_t colon = line.find(':'); colon != std::string_view::npos) {
+      std::string name(line.substr(0, colon));
+      std::transform(name.begin(), name.end(), name.begin(), [](unsigned char c) { return std::tolower(c); });
+      response.headers.emplace(std::move(name), trimmed(line.substr(colon + 1)));
+    } else if (receive == nullptr) {
+      has_enough = response.status / 100 == 3 && response.headers.contains("x-linked-size");
+    } else if (response.status == 200) {
+      position = 0;
+    }
+  }
+
+  void read_body(std::string_view bytes) {
+    if (receive == nullptr || response.status / 100 != 2) return;
+    (*receive)(position, bytes);
+    position += bytes.size();
+    progress.advance();
+  }
+
+  template <void (Transfer::*Read)(std::string_view)>
+  static std::size_t on_data(const char* data, std::size_t /*one*/, std::size_t size, Transfer* self) {
+    return self->guarded([&] { (self->*Read)({data, size}); }) ? size : size + 1;
+  }
+
+  static int on_tick(Transfer* self, curl_off_t /*unused*/, curl_off_t /*unused*/, curl_off_t /*unused*/,
+                     curl_off_t /*unused*/) {
+    return self->guarded([&] { self->progress.throw_if_failed(); }) ? 0 : 1;
+  }
+};
+
+std::string Response::header(const std::string& name) const {
+  const auto entry = headers.find(name);
+  return entry == headers.end() ? "" : entry->second;
+}
+
+HttpClient::HttpClient(std::string token, Progress& progress)
+    : token_(std::move(token)), progress_(progress), curl_(curl_easy_init(), curl_easy_cleanup) {
+  if (!curl_) throw RunError("libcurl did not start");
+}
+
+Response HttpClient::head(const std::string& url, std::chrono::seconds timeout) {
+  curl_easy_reset(curl_.get());
+  curl_easy_setopt(curl_.get(), CURLOPT_NOBODY, 1L);
+  curl_easy_setopt(curl_.get(), CURLOPT_TIMEOUT, static_cast<long>(timeout.count()));
+  Transfer transfer{progress_};
+  return perform(url, transfer);
+}
+
+Response HttpClient::get(const std::string& url, std::uint64_t offset, const Receiver& receive) {
+  curl_easy_reset(curl_.get());
+  if (offset > 0) curl_easy_setopt(curl_.get(), CURLOPT_RANGE, fmt::format("{}-", offset).c_str());
+  curl_easy_setopt(curl_.get(), CURLOPT_BUFFERSIZE, 512L << 10);
+  curl_easy_setopt(curl_.get(), CURLOPT_LOW_SPEED_LIMIT, 1L);
+  curl_easy_setopt(curl_.get(), CURLOPT_LOW_SPEED_TIME, kStallSeconds);
+  Transfer transfer{progress_, &receive, offset};
+  return perform(url, transfer);
+}
+
+Response HttpClient::perform(const std::string& url, Transfer& transfer) {
+  CURL* curl = curl_.get();
+  std::array<char, CURL_ERROR_SIZE> detail{};
+  curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
+  curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
+  curl_easy_setopt(curl, CURLOPT_USERAGENT, "yoke");
+  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
+  curl_easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
+  curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+  curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, detail.data());
+  curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, &Transfer::on_data<&Transfer::read_header>);
+  curl_easy_setopt(curl, CURLOPT_HEADERDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, &Transfer::on_data<&Transfer::read_body>);
+  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, &Transfer::on_tick);
+  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
+  if (const std::string bundle = certificate_bundle(); !bundle.empty()) {
+    curl_easy_setopt(curl, CURLOPT_CAINFO, bundle.c_str());
+  }
+  // libcurl drops this header when a redirect changes the host, port or scheme.
+  const std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers(
+      token_.empty() ? nullptr : curl_slist_append(nullptr, ("Authorization: Bearer " + token_).c_str()),
+      curl_slist_free_all);
+  curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
+
+  const CURLcode outcome = curl_easy_perform(curl);
+  curl_easy_reset(curl);  // It must not keep pointers into this frame.
+  if (transfer.error) std::rethrow_exception(transfer.error);
+  if (outcome != CURLE_OK && !transfer.has_enough) {
+    transfer.response.failure = detail[0] != '\0' ? detail.data() : curl_easy_strerror(outcome);
+  }
+  return std::move(transfer.response);
+}
+
+std::string escape_url(std::string_view text, bool keep_slashes) {
+  std::string escaped;
+  for (const char c : text) {
+    const std::unique_ptr<char, decltype(&curl_free)> code(curl_easy_escape(nullptr, &c, 1), curl_free);
+    if (!code) throw std::bad_alloc();
+    escaped += c == '/' && keep_slashes ? "/" : code.get();
+  }
+  return escaped;
+}
+
+}  // namespace yoke::hub

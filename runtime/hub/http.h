@@ -1,0 +1,48 @@
+#pragma once
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "runtime/base/progress.h"
+
+namespace yoke::hub {
+
+struct Response {
+  int status = 0;
+  std::string failure;                         // Why the transfer broke off, if it did.
+  std::map<std::string, std::string> headers;  // Lower-case names. The hub's own x-* headers outlast redirects.
+
+  [[nodiscard]] std::string header(const std::string& name) const;
+  [[nodiscard]] bool is_transient_failure() const { return !failure.empty() || status == 429 || status >= 500; }
+};
+
+// Keeps its connection between requests. Follows redirects, and shows the token to the first host only.
+class HttpClient {
+ public:
+  HttpClient(std::string token, Progress& progress);
+
+  // Stops at a redirect that describes the file, since the storage behind it need not answer HEAD.
+  Response head(const std::string& url, std::chrono::seconds timeout);
+
+  // Asks for the bytes from `offset` on. `receive` gets each block with its position in the file, which starts
+  // over at 0 if the server ignores ranges.
+  using Receiver = std::function<void(std::uint64_t position, std::string_view bytes)>;
+  Response get(const std::string& url, std::uint64_t offset, const Receiver& receive);
+
+ private:
+  struct Transfer;
+  Response perform(const std::string& url, Transfer& transfer);
+
+  std::string token_;
+  Progress& progress_;
+  std::unique_ptr<void, void (*)(void*)> curl_;
+};
+
+// Percent-encodes everything but unreserved characters and, if asked, slashes.
+std::string escape_url(std::string_view text, bool keep_slashes);
+
+}  // namespace yoke::hub
