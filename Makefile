@@ -54,7 +54,9 @@ $(LAUNCHER): $(call objects,$(filter-out %/main.cpp,$(LAUNCHER_SOURCES)))
 
 $(BUILD)/bin/yoke: $(call objects,runtime/cli/main.cpp) $(FRONT_ENDS) $(CORE)
 	@$(LINK)
-$(BUILD)/bin/yokerun: $(call objects,launcher/main.cpp) $(LAUNCHER) $(CORE)
+# yokerun also starts once for each rank, so it links as little as it can.
+$(BUILD)/bin/yokerun: $(call objects,launcher/main.cpp $(addprefix runtime/base/,file.cpp strings.cpp table.cpp) \
+    $(addprefix runtime/devices/,gpus.cpp host_report.cpp network.cpp)) $(LAUNCHER)
 	@$(LINK)
 
 include tests/tests.mk

@@ -1,0 +1,102 @@
+#include "launcher/invocation.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "launcher/process.h"
+#include "runtime/base/error.h"
+#include "runtime/base/strings.h"
+
+namespace yoke::launcher {
+namespace {
+
+constexpr const char* kHidden = "***";
+
+// A path, unlike a bare name, also tells mpirun where Open MPI is on the other hosts.
+std::string mpirun_name() { return environment("YOKE_MPIRUN").value_or("mpirun"); }
+
+std::string quote(const std::string& word) {
+  constexpr std::string_view kPlain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=:,./@%";
+  if (!word.empty() && word.find_first_not_of(kPlain) == std::string::npos) return word;
+  return "'" + join(split(word, '\''), "'\\''") + "'";
+}
+
+// Covers NAME=VALUE, also in a list of them such as mca_base_env_list.
+std::string hide_assigned_secrets(const std::string& word) {
+  const std::size_t first_equals = word.find('=');
+  if (first_equals == std::string::npos) return word;
+  for (std::size_t equals = first_equals; equals != std::string::npos; equals = word.find('=', equals + 1)) {
+    if (names_secret(std::string_view(word).substr(0, equals))) return word.substr(0, equals + 1) + kHidden;
+  }
+  return word;
+}
+
+}  // namespace
+
+bool names_secret(std::string_view name) {
+  constexpr std::array kEndings{"token", "key", "secret", "password"};
+  constexpr std::size_t kLongestEnding = 8;
+  const std::string end = lower_case(std::string(name.substr(name.size() - std::min(name.size(), kLongestEnding))));
+  return std::ranges::any_of(kEndings, [&](const char* ending) { return end.ends_with(ending); });
+}
+
+std::filesystem::path find_mpirun() {
+  const auto found = find_program(mpirun_name(), environment("PATH").value_or(""));
+  if (!found) throw RunError(mpirun_name() + " is not in PATH. Install Open MPI, or set YOKE_MPIRUN to its mpirun");
+  return *found;
+}
+
+Invocation::Invocation(const CommandLine& line)
+    : mpirun_(find_mpirun()), words_{mpirun_name()}, environment_(line.environment) {
+  for (const Context& context : line.contexts) {
+    if (&context != &line.contexts.front()) words_.emplace_back(":");
+    for (const Option& option : context.options) {
+      if (option.edited && option.file_text) {
+        hostfiles_.emplace_back(memory_file(*option.file_text), *option.file_text);
+        words_.insert(words_.end(), {"--hostfile", path_of(hostfiles_.back().first)});
+      } else {
+        words_.insert(words_.end(), option.typed.begin(), option.typed.end());
+      }
+    }
+    if (!context.program.empty() && context.program[0].starts_with('-')) words_.emplace_back("--");
+    words_.insert(words_.end(), context.program.begin(), context.program.end());
+  }
+}
+
+void Invocation::execute() const {
+  for (const auto& [name, value] : environment_) {
+    if (value) {
+      setenv(name.c_str(), value->c_str(), 1);
+    } else {
+      unsetenv(name.c_str());
+    }
+  }
+  become(mpirun_, words_);
+}
+
+std::string Invocation::text() const {
+  Words shown{"env"};
+  for (const auto& [name, value] : environment_) {
+    if (!value) shown.insert(shown.end(), {"-u", quote(name)});
+  }
+  for (const auto& [name, value] : environment_) {
+    if (value) shown.push_back(quote(hide_assigned_secrets(name + "=" + *value)));
+  }
+  shown.emplace_back("\\\n ");
+  bool follows_secret_flag = false;
+  for (const std::string& word : words_) {
+    shown.push_back(quote(follows_secret_flag ? kHidden : hide_assigned_secrets(word)));
+    follows_secret_flag = word.starts_with('-') && word.find('=') == std::string::npos && names_secret(word);
+  }
+  std::string documents;
+  for (const auto& [file, contents] : hostfiles_) {
+    shown.push_back(fmt::format("{}<<'END OF HOSTS'", file.get()));
+    documents += contents + "END OF HOSTS\n";
+  }
+  return join(shown, " ") + "\n" + documents;
+}
+
+}  // namespace yoke::launcher

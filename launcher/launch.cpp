@@ -1,0 +1,116 @@
+#include "launcher/launch.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "launcher/interface_choice.h"
+#include "launcher/process.h"
+#include "launcher/rank_protocol.h"
+#include "launcher/supervisor.h"
+#include "launcher/surroundings.h"
+#include "launcher/survey.h"
+#include "runtime/base/strings.h"
+#include "runtime/base/table.h"
+
+namespace yoke::launcher {
+namespace {
+
+// Open MPI splits the path of its agent at blanks, and hands it to other hosts through a shell.
+bool is_fit_for_agent(const std::string& path) { return path.find_first_of(" \t\n\"'$`\\") == std::string::npos; }
+
+// Has mpirun start every rank through yokerun. Open MPI's hook for that leaves the programs, their arguments and its
+// own messages about them as they are. Versions 4 and 5 each ignore the other's parameter.
+void start_ranks_through_yokerun(CommandLine& line) {
+  std::string path = own_path();
+  if (!is_fit_for_agent(path)) path = std::filesystem::canonical("/proc/self") / "exe";
+  std::string agent = fmt::format("{} {}", path, kStartRank);
+  for (const char* name : {"orte_fork_agent", "odls_base_exec_agent"}) {
+    if (const std::optional<std::string> users = line.mca(name)) {
+      agent += " " + *users;
+      line.set_mca(name, std::nullopt);
+    }
+  }
+  line.set_mca("orte_fork_agent", agent);
+  line.environment["PRTE_MCA_odls_base_exec_agent"] = agent;
+  if (!line.chooses_binding()) {
+    line.environment[kBindVariable] = line.has({"report-bindings"}) ? "report" : "quiet";
+    for (Context& context : line.contexts) {
+      std::erase_if(context.options, [](const Option& option) { return option.name == "report-bindings"; });
+    }
+    line.add("--bind-to", {"none"});
+  }
+}
+
+void relay_our_signals(CommandLine& line) {
+  const std::string name = "ess_base_forward_signals";
+  const std::string users = line.mca(name).value_or("none");
+  line.set_mca(name, (users == "none" || users == "all" ? "" : users + ",") + "SIGURG,SIGPWR");
+  line.environment["PRTE_MCA_" + name] = "all";
+}
+
+void warn_of_idle_hosts(const CommandLine& line, const Cluster& cluster) {
+  Words idle;
+  for (const Host& host : cluster.hosts) {
+    if (!host.is_alias && host.report.gpus.visible.empty()) idle.push_back(host.name);
+  }
+  const bool some_have_gpus =
+      std::ranges::any_of(cluster.hosts, [](const Host& host) { return !host.report.gpus.visible.empty(); });
+  if (some_have_gpus && !idle.empty() && !line.chooses_mapping()) {
+    print_message(fmt::format("warning: no GPU is visible on {}", join(idle, ", ")));
+  }
+}
+
+// Only mpirun knows where its many mappings put a rank. So this runs the line, with each program replaced by one that
+// says where it is.
+void print_placement(CommandLine line, const Supervisor& supervisor) {
+  for (Context& context : line.contexts) {
+    std::erase_if(context.options, [](const Option& option) {
+      return option.is_one_of({"output", "output-filename", "output-directory", "xml", "xml-file", "xterm", "s",
+                               "preload-binary", "preload-files", "report-pid", "report-uri", "debug", "tv"});
+    });
+    if (!context.program.empty()) context.program = {own_path(), std::string(kDescribeRank)};
+  }
+  std::vector<Words> rows;
+  for (const std::string& answer : supervisor.collect_answers(Invocation(line))) rows.push_back(split(answer, '\t'));
+  std::ranges::sort(rows, {}, [](const Words& row) { return to_count(row.at(0)); });
+  rows.insert(rows.begin(), {"rank", "host", "GPU", "cores"});
+  fmt::print("{}\n", format_table(rows));
+}
+
+}  // namespace
+
+int launch(const Words& arguments) {
+  const Supervisor supervisor;
+  CommandLine line = load_command_line(arguments);
+  if (!line.starts_programs()) return supervisor.run_job(Invocation(line), SIGHUP, line.grace);
+  find_yoke(line);
+  move_secrets_to_environment(line);
+  if (line.share_gpu) line.environment["YOKE_SHARE_GPU"] = "1";
+  const CommandLine as_typed = line;
+
+  if (!runs_here(line)) keep_visible_devices_here(line);
+  const Cluster cluster = survey_hosts(line, supervisor);
+  const bool has_agent = cluster.lacks_yokerun.empty() && (cluster.is_local || is_fit_for_agent(own_path()));
+  if (has_agent) {
+    warn_of_idle_hosts(line, cluster);
+    use_gpus_as_slots(line, cluster);
+    choose_network(line, cluster, exported_value(line, "NCCL_SOCKET_IFNAME"));
+    start_ranks_through_yokerun(line);
+  } else {
+    print_message(fmt::format(
+        "warning: running as plain mpirun, without GPU placement, because {} {}", own_path().string(),
+        cluster.lacks_yokerun.empty() ? "has a blank or quote in it" : "is missing on " + cluster.lacks_yokerun));
+    line = as_typed;
+  }
+  relay_our_signals(line);
+  export_variables(line);
+
+  const Invocation mpirun(line);
+  if (!line.dry_run) return supervisor.run_job(mpirun, has_agent ? kStopSignal : SIGUSR1, line.grace);
+  if (cluster.lacks_yokerun.empty()) print_placement(line, supervisor);
+  fmt::print("{}", mpirun.text());
+  return 0;
+}
+
+}  // namespace yoke::launcher

@@ -1,0 +1,44 @@
+#pragma once
+// Small questions about programs and processes.
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/base/file.h"
+
+namespace yoke::launcher {
+
+std::filesystem::path own_path();
+
+// The first program called `name` in a list of folders like PATH.
+std::optional<std::filesystem::path> find_program(const std::string& name, std::string_view folders);
+
+// Replaces this process. Where it cannot, it says why and exits with 126 or 127, as a shell does.
+[[noreturn]] void become(const std::filesystem::path& program, std::vector<std::string> arguments);
+
+// A file without a name, which child processes inherit.
+FileDescriptor memory_file(std::string_view contents);
+std::string path_of(const FileDescriptor& file);
+
+// One reading of an open /proc/PID/status.
+class ProcessStatus {
+ public:
+  explicit ProcessStatus(const FileDescriptor& file);
+
+  // Empty once the process is gone.
+  [[nodiscard]] std::string field(std::string_view name) const;
+  // Whether a signal mask such as "SigCgt" holds the signal.
+  [[nodiscard]] bool has_signal(std::string_view mask, int signal) const;
+
+ private:
+  std::string text_;
+};
+
+// `process` is a process id or "self".
+FileDescriptor open_status(const std::string& process);
+
+void print_message(std::string_view text);
+
+}  // namespace yoke::launcher

@@ -1,0 +1,172 @@
+#include "launcher/supervisor.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "launcher/process.h"
+#include "launcher/rank_protocol.h"
+#include "runtime/base/error.h"
+#include "runtime/base/strings.h"
+
+namespace yoke::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+// mpirun ends its job on this signal too, and unlike SIGTERM and SIGINT we leave it unblocked.
+constexpr int kAbortSignal = SIGHUP;
+constexpr timespec kTick{0, 200'000'000};
+constexpr auto kTimeToCleanUp = 3s;
+// A rank that has not started yet misses the stop signal, so a young job gets it again.
+constexpr auto kStartUpTime = 10s;
+constexpr auto kRepeatInterval = 1s;
+constexpr std::size_t kMostAnswerBytes = std::size_t{1} << 28;
+
+constexpr int status_after(int signal) { return 128 + signal; }
+
+sigset_t set_of(std::initializer_list<int> signals) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int signal : signals) sigaddset(&set, signal);
+  return set;
+}
+
+// Collects every child that has ended, as PID 1 must. Returns mpirun's exit status once it has one.
+std::optional<int> reap(pid_t mpirun) {
+  std::optional<int> result;
+  int status = 0;
+  for (pid_t child = 0; (child = waitpid(-1, &status, WNOHANG)) > 0;) {
+    if (child == mpirun) result = WIFEXITED(status) ? WEXITSTATUS(status) : status_after(WTERMSIG(status));
+  }
+  return result;
+}
+
+// The steps from the first stop signal to the end of mpirun.
+class Ending {
+ public:
+  Ending(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace)
+      : mpirun_(mpirun), stop_signal_(stop_signal), grace_(grace) {}
+
+  void on_signal(int signal) {
+    if (signal == SIGQUIT || (signal == SIGINT && cause_ != 0)) kill_ranks();
+    if (cause_ != 0) return;
+    cause_ = signal;
+    stopped_at_ = Clock::now();
+    send_stop();
+  }
+
+  void on_tick() {
+    const Clock::time_point now = Clock::now();
+    if (killed_) {
+      if (now - killed_at_ > kTimeToCleanUp) kill(mpirun_, SIGKILL);
+    } else if (cause_ != 0 && now - stopped_at_ >= grace_) {
+      if (stop_signal_ != kAbortSignal) {
+        print_message(fmt::format("killing the ranks that still run after --grace {:g}", grace_.count()));
+      }
+      kill_ranks();
+    } else if (cause_ != 0 && stop_signal_ == kStopSignal && sent_at_ - started_at_ < kStartUpTime &&
+               now - sent_at_ > kRepeatInterval) {
+      send_stop();
+    }
+  }
+
+  // The first signal, or 0.
+  [[nodiscard]] int cause() const { return cause_; }
+
+  // The ranks' own status stands, unless it only tells how we ended them.
+  [[nodiscard]] int exit_status(int status) const {
+    const bool our_doing = killed_ || status == status_after(SIGTERM) || status == status_after(SIGUSR1);
+    return cause_ != 0 && (our_doing || stop_signal_ == kAbortSignal) ? status_after(cause_) : status;
+  }
+
+ private:
+  void send_stop() {
+    sent_at_ = Clock::now();
+    kill(mpirun_, stop_signal_);
+  }
+
+  void kill_ranks() {
+    if (killed_) return;
+    killed_ = true;
+    killed_at_ = Clock::now();
+    kill(mpirun_, kKillSignal);
+  }
+
+  pid_t mpirun_;
+  int stop_signal_;
+  std::chrono::duration<double> grace_;
+  int cause_ = 0;
+  bool killed_ = false;
+  Clock::time_point started_at_ = Clock::now();
+  Clock::time_point stopped_at_;
+  Clock::time_point sent_at_;
+  Clock::time_point killed_at_;
+};
+
+}  // namespace
+
+Supervisor::Supervisor() : handled_(set_of({SIGCHLD, SIGTERM, SIGINT, SIGQUIT, SIGHUP, SIGUSR1, SIGUSR2, SIGALRM})) {
+  std::signal(SIGCHLD, SIG_DFL);
+  sigprocmask(SIG_BLOCK, &handled_, nullptr);
+  // The guards are orphans from birth, and a container's first process may never collect them.
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+}
+
+pid_t Supervisor::start(const Invocation& mpirun, int output) {
+  const sigset_t stops = set_of({SIGTERM, SIGINT});
+  const timespec no_time{};
+  if (const int signal = sigtimedwait(&stops, nullptr, &no_time); signal > 0) throw EarlyExit(status_after(signal));
+  const pid_t parent = getpid();
+  const pid_t child = fork();
+  if (child < 0) throw RunError("cannot start mpirun: " + errno_text());
+  if (child > 0) return child;
+  prctl(PR_SET_PDEATHSIG, kAbortSignal);
+  if (getppid() != parent) _exit(1);
+  // mpirun stays in our process group, where it can read the terminal, but is deaf to what is sent to all of it.
+  sigprocmask(SIG_SETMASK, &stops, nullptr);
+  if (output >= 0) {
+    dup2(output, STDOUT_FILENO);
+    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  }
+  mpirun.execute();
+}
+
+int Supervisor::wait(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace) const {
+  const FileDescriptor mpirun_status = open_status(std::to_string(mpirun));
+  Ending ending(mpirun, stop_signal, grace);
+  while (true) {
+    const int signal = sigtimedwait(&handled_, nullptr, &kTick);
+    if (signal == SIGTERM || signal == SIGINT || signal == SIGQUIT) {
+      ending.on_signal(signal);
+    } else if (signal > 0 && signal != SIGCHLD) {
+      kill(mpirun, signal);
+    } else if (ending.cause() == 0 && ProcessStatus(mpirun_status).has_signal("ShdPnd", SIGTERM)) {
+      ending.on_signal(SIGTERM);  // Someone sent it to mpirun alone.
+    }
+    if (const std::optional<int> status = reap(mpirun)) return ending.exit_status(*status);
+    ending.on_tick();
+  }
+}
+
+int Supervisor::run_job(const Invocation& mpirun, int stop_signal, std::chrono::duration<double> grace) const {
+  return wait(start(mpirun, -1), stop_signal, grace);
+}
+
+Words Supervisor::collect_answers(const Invocation& mpirun) const {
+  const FileDescriptor output = memory_file("");
+  if (const int status = wait(start(mpirun, output.get()), kAbortSignal, kTimeToCleanUp); status != 0) {
+    throw EarlyExit(status);
+  }
+  Words answers;
+  for (const std::string& line : split(read_file(path_of(output), kMostAnswerBytes), '\n')) {
+    const std::size_t mark = line.find(kAnswerMark);
+    if (mark != std::string::npos) answers.push_back(line.substr(mark + kAnswerMark.size()));
+  }
+  return answers;
+}
+
+}  // namespace yoke::launcher

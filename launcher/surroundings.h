@@ -1,0 +1,21 @@
+#pragma once
+// What passes between a command line and the files and variables around it.
+#include "launcher/command_line.h"
+
+namespace yoke::launcher {
+
+// Parses the arguments, and reads the appfile, hostfiles and MCA parameters that go with them.
+CommandLine load_command_line(const Words& arguments);
+
+// Points a bare `yoke` that is not in PATH at the one beside yokerun.
+void find_yoke(CommandLine& line);
+// Takes secrets off the line, where any user of the host could read them, and puts them in the environment.
+void move_secrets_to_environment(CommandLine& line);
+// Keeps this host's CUDA_VISIBLE_DEVICES from other hosts, unless the user exports it.
+void keep_visible_devices_here(CommandLine& line);
+// Has mpirun export HF_*, NCCL_* and YOKE_*, by name.
+void export_variables(CommandLine& line);
+// The value that the ranks will see.
+std::optional<std::string> exported_value(const CommandLine& line, const std::string& name);
+
+}  // namespace yoke::launcher
