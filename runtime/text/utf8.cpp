@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <vector>
 
 namespace yoke::utf8 {
@@ -93,9 +94,15 @@ std::string to_nfc(std::string_view text) {
   return normalized;
 }
 
+std::size_t find(std::string_view text, std::string_view needle) {
+  if (needle.empty()) return 0;
+  const void* found = text.empty() ? nullptr : ::memmem(text.data(), text.size(), needle.data(), needle.size());
+  return found == nullptr ? std::string_view::npos : static_cast<const char*>(found) - text.data();
+}
+
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
   std::string replaced;
-  for (std::size_t at = 0; !from.empty() && (at = text.find(from)) != std::string_view::npos;) {
+  for (std::size_t at = 0; !from.empty() && (at = find(text, from)) != std::string_view::npos;) {
     replaced.append(text.substr(0, at)).append(to);
     text.remove_prefix(at + from.size());
   }

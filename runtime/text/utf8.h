@@ -31,6 +31,9 @@ bool is_space(std::int32_t code);
 // Normalization form C, in near-linear time.
 std::string to_nfc(std::string_view text);
 
+// As string_view::find, but in linear time whatever the needle.
+std::size_t find(std::string_view text, std::string_view needle);
+
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
 
 }  // namespace yoke::utf8
