@@ -39,7 +39,7 @@ struct EngineOptions {
   int max_num_seqs = 256;
   int max_num_batched_tokens = 2048;
   bool enable_prefix_caching = true;
-  std::optional<int> kv_cache_tokens;  // An upper bound on the KV cache's size.
+  std::optional<int> kv_cache_tokens;  // An upper bound on the KV cache. Unset is what fits; on the CPU, 2 GiB.
   // Queues a step before the last one's tokens are known. Unset is on for CUDA. Pipelines overlap batches instead.
   std::optional<bool> run_ahead;
   // For benchmarks: no sequence decodes while a prompt can be prefilled. Requests submitted together then get their

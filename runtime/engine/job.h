@@ -15,12 +15,14 @@
 #include "runtime/comm/mesh.h"
 #include "runtime/comm/phase.h"
 #include "runtime/comm/verdict.h"
+#include "runtime/engine/agreement.h"
 
 namespace yoke {
 
 class Communicator;
-class StepChannel;
+class HardExit;
 class Watchdog;
+struct DeviceChoice;
 
 enum class DeviceKind : std::uint8_t { automatic, cuda, cpu };
 
@@ -35,18 +37,13 @@ struct JobOptions {
   log::Level log_level = log::Level::info;
 };
 
-// Something on which all ranks must agree, such as {"dtype", "bfloat16"}.
-struct Fact {
-  std::string name;
-  std::string value;
-};
-
 // Calls marked collective are made by every rank, from one thread at a time, and not while an Engine is open.
 // A rank that meets an error just throws: fail() tells the others, whose waits then throw JobError.
 class Job {
  public:
-  // Collective. A null `world` is one rank without MPI. Programs use run_job() instead.
-  Job(std::unique_ptr<Communicator> world, const JobOptions& options, bool owns_process);
+  // Collective. A null `world` is one rank without MPI. A `process` is given by run_job() alone: the job then speaks
+  // for the process, ends it if it hangs, and finalizes MPI.
+  Job(std::unique_ptr<Communicator> world, const JobOptions& options, HardExit* process = nullptr);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
   // Follows tear_down() or fail().
@@ -73,14 +70,14 @@ class Job {
   Backend& start_backend(std::vector<Fact> facts = {});
   // The rest of this block holds after start_backend().
   [[nodiscard]] Backend& backend();
+  [[nodiscard]] const DeviceChoice& device() const;
   [[nodiscard]] bool on_cuda() const;
-  // The ranks that draw on this rank's device memory, itself included.
-  [[nodiscard]] int ranks_on_device() const;
   // Keeps something that holds device memory until teardown may free it.
   void keep(std::shared_ptr<void> resource);
 
   [[nodiscard]] Watchdog& watchdog();
-  [[nodiscard]] StepChannel& step_channel();
+  // Null for a lone rank.
+  [[nodiscard]] const Communicator* communicator() const;
 
   // Collective: the orderly end.
   void tear_down();

@@ -1,0 +1,130 @@
+#include "runtime/comm/blame.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <vector>
+
+namespace yoke {
+namespace {
+
+constexpr double kInTransit = 0.2;      // A beat may arrive this long after its sender's death.
+constexpr double kSuspectSilence = 1;   // Many beats missed.
+constexpr double kAnswerComplaint = 2;  // How long a complaint waits for signs of life from the other ranks.
+constexpr double kUnhealthyStall = 10;
+
+using Ranks = std::vector<int>;
+
+template <class Test>
+Ranks ranks_where(const Observation& seen, Test test) {
+  Ranks ranks;
+  for (int rank = 0; rank < std::ssize(seen.ranks); ++rank) {
+    if (test(seen.ranks[rank])) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+double silence(const Observation& seen, const RankView& view) { return view.beat.last ? 0 : seen.now - view.heard_at; }
+
+// Seconds since any rank got work done, or 0 if there is none to do.
+double stall(const Observation& seen) {
+  if (std::ranges::all_of(seen.ranks, [](const RankView& view) { return view.beat.phase == Phase::idle; })) return 0;
+  return seen.now - std::ranges::max_element(seen.ranks, {}, &RankView::advanced_at)->advanced_at;
+}
+
+std::string describe_ranks(const Observation& seen, const Ranks& ranks) {
+  std::string text;
+  for (const int rank : ranks) text += (text.empty() ? "" : ", ") + describe_rank(rank, seen.ranks[rank]);
+  return text;
+}
+
+Finding blame_absent(const Observation& seen, const Ranks& absent, const std::string& what) {
+  int speaker = 0;
+  while (std::ranges::binary_search(absent, speaker)) ++speaker;
+  return {{1, fmt::format("{} {}", describe_ranks(seen, absent), what), true}, speaker};
+}
+
+std::optional<Finding> find_dead(const Observation& seen) {
+  const Ranks dead = ranks_where(seen, [&](const RankView& view) {
+    // On another host, the sign of death is that it fell silent and then the launcher began to end the job.
+    const bool reported = !view.process_visible && seen.sigterm_at && view.heard_at < *seen.sigterm_at - kInTransit &&
+                          silence(seen, view) > 2 * kInTransit;
+    return view.dead || reported;
+  });
+  if (dead.empty()) return std::nullopt;
+  return blame_absent(seen, dead, "died: it crashed, was killed or ran out of host memory");
+}
+
+std::optional<Finding> find_silent(const Observation& seen, double limit) {
+  const Ranks silent = ranks_where(seen, [&](const RankView& view) { return silence(seen, view) > limit; });
+  if (silent.empty()) return std::nullopt;
+  return blame_absent(seen, silent,
+                      fmt::format("has not answered for {:.0f} s: it is stopped, dead or cut off",
+                                  silence(seen, seen.ranks[silent.front()])));
+}
+
+std::optional<Finding> weigh_complaints(const Observation& seen, const Ranks& plaintiffs) {
+  const int first = *std::ranges::min_element(plaintiffs, {}, [&](int rank) { return seen.ranks[rank].complained_at; });
+  const RankView& view = seen.ranks[first];
+  const Complaint complaint = view.complaint.value_or(Complaint{});
+  const Ranks unheard = ranks_where(seen, [&](const RankView& other) {
+    return !other.complaint && !other.beat.last && other.heard_at < view.complained_at + kInTransit;
+  });
+  if (!unheard.empty()) {
+    if (seen.now < view.complained_at + kAnswerComplaint) return std::nullopt;
+    if (complaint.status == 1) {
+      return blame_absent(seen, unheard,
+                          fmt::format("went silent, and rank {} then failed: {}", first, complaint.text));
+    }
+  }
+  const bool unanimous = std::ranges::all_of(
+      seen.ranks, [&](const RankView& other) { return other.complaint && other.complaint->text == complaint.text; });
+  // Bad input that every rank sees, and a signal, are no rank's fault.
+  const bool blameless = complaint.status > 128 || (complaint.status == 2 && unanimous);
+  const std::string message =
+      blameless ? complaint.text : fmt::format("{}: {}", describe_rank(first, view), complaint.text);
+  return Finding{{complaint.status, message, !unheard.empty()}, blame_absent(seen, unheard, "").speaker};
+}
+
+Finding blame_stall(const Observation& seen) {
+  if (const auto silent = find_silent(seen, kSuspectSilence)) return *silent;
+  // The ranks that poll are waiting for the one that does not, or else for the one that is furthest behind.
+  Ranks stuck = ranks_where(seen, [&](const RankView& view) {
+    return !view.beat.last && view.beat.phase != Phase::idle && seen.now - view.polled_at > seen.timeout / 2;
+  });
+  if (stuck.empty()) {
+    const auto step_of = [](const RankView& view) { return view.beat.step; };
+    const std::uint64_t earliest = step_of(*std::ranges::min_element(seen.ranks, {}, step_of));
+    stuck = ranks_where(seen, [&](const RankView& view) { return !view.beat.last && step_of(view) == earliest; });
+  }
+  std::string message =
+      fmt::format("{} made no progress for {:g} s (step_timeout)", describe_ranks(seen, stuck), seen.timeout);
+  const Phase phase = seen.ranks[stuck.empty() ? 0 : stuck.front()].beat.phase;
+  if (seen.ranks.size() > 1 && (phase == Phase::device_start || phase == Phase::all_reduce_check)) {
+    message +=
+        ". The likely causes are PCIe ACS or an IOMMU that blocks peer access (try NCCL_P2P_DISABLE=1), the wrong "
+        "network interface (set --iface or NCCL_SOCKET_IFNAME), and a small or full /dev/shm (try NCCL_SHM_DISABLE=1)";
+  }
+  return {{1, message, true}, 0};
+}
+
+}  // namespace
+
+std::optional<Finding> find_failure(const Observation& seen) {
+  if (auto dead = find_dead(seen)) return dead;
+  if (auto silent = find_silent(seen, std::max(seen.timeout, kSuspectSilence))) return silent;
+  const Ranks plaintiffs = ranks_where(seen, [](const RankView& view) { return view.complaint.has_value(); });
+  if (!plaintiffs.empty()) return weigh_complaints(seen, plaintiffs);
+  if (stall(seen) > seen.timeout) return blame_stall(seen);
+  return std::nullopt;
+}
+
+bool looks_healthy(const Observation& seen) {
+  return !find_silent(seen, 2 * kSuspectSilence) && stall(seen) < std::min(kUnhealthyStall, seen.timeout / 2);
+}
+
+std::string describe_rank(int rank, const RankView& view) {
+  return fmt::format("rank {} on {} (step {}, {})", rank, view.host, view.beat.step, name_of(view.beat.phase));
+}
+
+}  // namespace yoke

@@ -1,0 +1,97 @@
+#include "runtime/comm/communicator.h"
+
+#include <fmt/core.h>
+
+#include <array>
+
+#include "runtime/comm/backoff.h"
+
+namespace yoke {
+
+void check_mpi(int status, const char* call) {
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(status, text.data(), &length);
+  throw RunError(fmt::format("{} failed: {}", call, text.data()));
+}
+
+std::unique_ptr<Communicator> Communicator::duplicate(MPI_Comm parent, std::chrono::duration<double> limit) {
+  Transfer copy{Bytes(sizeof(MPI_Comm))};
+  auto* handle = reinterpret_cast<MPI_Comm*>(copy.bytes().data());
+  check_mpi(MPI_Comm_idup(parent, handle, copy.request()), "MPI_Comm_idup");
+  const auto start = Backoff::Clock::now();
+  for (const Backoff backoff; !copy.finished(); backoff.pause()) {
+    if (Backoff::Clock::now() - start > limit) {
+      throw RunError(fmt::format("not every rank of the communicator joined within {:g} s", limit.count()));
+    }
+  }
+  return std::make_unique<Communicator>(*handle);
+}
+
+Communicator::Communicator(MPI_Comm handle) : handle_(handle) {
+  check_mpi(MPI_Comm_set_errhandler(handle, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+  check_mpi(MPI_Comm_rank(handle, &rank_), "MPI_Comm_rank");
+  check_mpi(MPI_Comm_size(handle, &size_), "MPI_Comm_size");
+}
+
+void Communicator::free() { check_mpi(MPI_Comm_free(&handle_), "MPI_Comm_free"); }
+
+Transfer::~Transfer() {
+  if (request_ != MPI_REQUEST_NULL) {
+    [[maybe_unused]] const Bytes* abandoned = bytes_.release();
+  }
+}
+
+bool Transfer::finished() {
+  int done = 0;
+  check_mpi(MPI_Test(&request_, &done, MPI_STATUS_IGNORE), "MPI_Test");
+  return done != 0;
+}
+
+void Transfer::wait(Progress& progress) {
+  for (const Backoff backoff; !finished(); backoff.pause()) progress.throw_if_failed();
+  progress.advance();
+}
+
+void Outbox::post(Bytes bytes) {
+  empty();
+  Transfer& transfer = transfers_.emplace_back(std::move(bytes));
+  const auto send = confirmed_ ? MPI_Issend : MPI_Isend;
+  check_mpi(send(transfer.bytes().data(), static_cast<int>(transfer.bytes().size()), MPI_BYTE, to_,
+                 static_cast<int>(tag_), communicator_.handle(), transfer.request()),
+            "MPI_Isend");
+}
+
+bool Outbox::empty() {
+  while (!transfers_.empty() && transfers_.front().finished()) transfers_.pop_front();
+  return transfers_.empty();
+}
+
+void Outbox::flush(Progress& progress) {
+  for (const Backoff backoff; !empty(); backoff.pause()) progress.throw_if_failed();
+}
+
+std::optional<Bytes> Inbox::poll() {
+  if (!arriving_) {
+    int found = 0;
+    MPI_Message message = MPI_MESSAGE_NULL;
+    MPI_Status status;
+    // A probe that finds nothing takes in what has arrived, but only the next probe sees it.
+    for (int attempt = 0; attempt < 2 && found == 0; ++attempt) {
+      check_mpi(MPI_Improbe(from_, static_cast<int>(tag_), communicator_.handle(), &found, &message, &status),
+                "MPI_Improbe");
+    }
+    if (found == 0) return std::nullopt;
+    int size = 0;
+    check_mpi(MPI_Get_count(&status, MPI_BYTE, &size), "MPI_Get_count");
+    arriving_.emplace(Bytes(size));
+    check_mpi(MPI_Imrecv(arriving_->bytes().data(), size, MPI_BYTE, &message, arriving_->request()), "MPI_Imrecv");
+  }
+  if (!arriving_->finished()) return std::nullopt;
+  Bytes bytes = std::move(arriving_->bytes());
+  arriving_.reset();
+  return bytes;
+}
+
+}  // namespace yoke

@@ -1,0 +1,98 @@
+#pragma once
+// MPI without blocking: an owned communicator, and transfers that may be abandoned when a job fails.
+#include <mpi.h>
+
+#include <chrono>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+
+#include "runtime/base/progress.h"
+#include "runtime/comm/bytes.h"
+
+namespace yoke {
+
+// Throws RunError unless `status` is MPI_SUCCESS.
+void check_mpi(int status, const char* call);
+
+class Communicator {
+ public:
+  // Collective: a private copy of `parent`. Throws RunError if its other ranks do not arrive in time.
+  static std::unique_ptr<Communicator> duplicate(MPI_Comm parent, std::chrono::duration<double> limit);
+  // Takes `handle` over.
+  explicit Communicator(MPI_Comm handle);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  // Leaves the handle alone: freeing it is collective, and after a failure the peers may be gone.
+  ~Communicator() = default;
+
+  [[nodiscard]] MPI_Comm handle() const { return handle_; }
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+  // Collective.
+  void free();
+
+ private:
+  MPI_Comm handle_;
+  int rank_ = 0;
+  int size_ = 0;
+};
+
+// Kinds of point-to-point message. Each keeps its own order.
+enum class Tag : std::uint8_t { group, step, samples, beat, notice };
+
+// One non-blocking call and the memory that it uses.
+class Transfer {
+ public:
+  explicit Transfer(Bytes bytes = {}) : bytes_(std::make_unique<Bytes>(std::move(bytes))) {}
+  Transfer(const Transfer&) = delete;
+  Transfer& operator=(const Transfer&) = delete;
+  // Gives up the memory of an unfinished call, which MPI may still touch: a collective cannot be cancelled.
+  ~Transfer();
+
+  [[nodiscard]] Bytes& bytes() { return *bytes_; }
+  [[nodiscard]] MPI_Request* request() { return &request_; }
+  [[nodiscard]] bool finished();
+  void wait(Progress& progress);
+
+ private:
+  std::unique_ptr<Bytes> bytes_;
+  MPI_Request request_ = MPI_REQUEST_NULL;
+};
+
+// Sends to one rank without waiting.
+class Outbox {
+ public:
+  // A `confirmed` message counts as sent only once its receiver has taken it.
+  Outbox(const Communicator& communicator, int to, Tag tag, bool confirmed = false)
+      : communicator_(communicator), to_(to), tag_(tag), confirmed_(confirmed) {}
+
+  void post(Bytes bytes);
+  // Moves the transfers along, and says whether all have been sent.
+  bool empty();
+  void flush(Progress& progress);
+
+ private:
+  const Communicator& communicator_;
+  int to_;
+  Tag tag_;
+  bool confirmed_;
+  std::deque<Transfer> transfers_;
+};
+
+// Receives messages of any size from one rank without waiting.
+class Inbox {
+ public:
+  Inbox(const Communicator& communicator, int from, Tag tag) : communicator_(communicator), from_(from), tag_(tag) {}
+
+  std::optional<Bytes> poll();
+
+ private:
+  const Communicator& communicator_;
+  int from_;
+  Tag tag_;
+  std::optional<Transfer> arriving_;
+};
+
+}  // namespace yoke

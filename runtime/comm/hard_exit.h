@@ -1,0 +1,34 @@
+#pragma once
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+
+namespace yoke {
+
+// Ends the process if a library call never returns. Its thread calls neither MPI nor CUDA, so nothing can block it.
+class HardExit {
+ public:
+  HardExit();
+  HardExit(const HardExit&) = delete;
+  HardExit& operator=(const HardExit&) = delete;
+  ~HardExit();
+
+  // Replaces the last deadline. Time that the process spends suspended does not count. `error` is logged unless empty.
+  void arm(std::chrono::duration<double> delay, int status, std::string error);
+
+ private:
+  void count_down();
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::optional<std::chrono::duration<double>> remaining_;
+  int status_ = 1;
+  std::string error_;
+  bool dismissed_ = false;
+  std::thread thread_;
+};
+
+}  // namespace yoke

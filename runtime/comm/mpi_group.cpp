@@ -1,0 +1,89 @@
+#include "runtime/comm/mpi_group.h"
+
+#include <algorithm>
+
+namespace yoke {
+
+MpiGroup::MpiGroup(const Communicator& communicator, Progress& progress)
+    : communicator_(communicator), progress_(progress) {
+  for (int to = 0; to < communicator.size(); ++to) outboxes_.emplace_back(communicator, to, Tag::group);
+}
+
+std::byte* MpiGroup::stage(std::size_t bytes) {
+  progress_.throw_if_failed();  // An abandoned call may still own the staging memory.
+  if (staged_.bytes().size() < bytes) staged_.bytes().resize(bytes);
+  return staged_.bytes().data();
+}
+
+void MpiGroup::finish(std::span<std::byte> result) {
+  staged_.wait(progress_);
+  std::copy_n(staged_.bytes().begin(), result.size(), result.begin());
+}
+
+void MpiGroup::barrier() {
+  stage(0);
+  check_mpi(MPI_Ibarrier(communicator_.handle(), staged_.request()), "MPI_Ibarrier");
+  finish({});
+}
+
+// Here and in split(), the watched barrier does the waiting, so the blocking call finds every rank present.
+void MpiGroup::broadcast(std::span<std::byte> bytes, int root) {
+  barrier();
+  check_mpi(MPI_Bcast(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, root, communicator_.handle()),
+            "MPI_Bcast");
+}
+
+std::unique_ptr<Communicator> MpiGroup::split(int color) {
+  barrier();
+  MPI_Comm part = MPI_COMM_NULL;
+  check_mpi(MPI_Comm_split(communicator_.handle(), color, rank(), &part), "MPI_Comm_split");
+  return std::make_unique<Communicator>(part);
+}
+
+void MpiGroup::all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
+  std::byte* staged = stage(all.size());
+  std::ranges::copy(mine, staged + rank() * mine.size());
+  check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, staged, static_cast<int>(mine.size()), MPI_BYTE,
+                           communicator_.handle(), staged_.request()),
+            "MPI_Iallgather");
+  finish(all);
+}
+
+void MpiGroup::all_reduce_sum(std::span<float> values) {
+  std::byte* staged = stage(values.size_bytes());
+  std::ranges::copy(std::as_bytes(values), staged);
+  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, staged, static_cast<int>(values.size()), MPI_FLOAT, MPI_SUM,
+                           communicator_.handle(), staged_.request()),
+            "MPI_Iallreduce");
+  finish(std::as_writable_bytes(values));
+}
+
+void MpiGroup::send(std::span<const std::byte> bytes, int to) { outboxes_.at(to).post({bytes.begin(), bytes.end()}); }
+
+void MpiGroup::receive(std::span<std::byte> bytes, int from) {
+  check_mpi(MPI_Irecv(stage(bytes.size()), static_cast<int>(bytes.size()), MPI_BYTE, from, static_cast<int>(Tag::group),
+                      communicator_.handle(), staged_.request()),
+            "MPI_Irecv");
+  finish(bytes);
+}
+
+void MpiGroup::flush() {
+  for (Outbox& outbox : outboxes_) outbox.flush(progress_);
+}
+
+std::vector<Bytes> gather_bytes(Group& group, Bytes mine) {
+  const std::uint64_t size = mine.size();
+  std::vector<std::uint64_t> sizes(group.size());
+  group.all_gather(std::as_bytes(std::span(&size, 1)), std::as_writable_bytes(std::span(sizes)));
+  mine.resize(std::max<std::uint64_t>(1, *std::ranges::max_element(sizes)));
+  Bytes all(mine.size() * sizes.size());
+  group.all_gather(mine, all);
+  std::vector<Bytes> messages;
+  for (std::size_t rank = 0; rank < sizes.size(); ++rank) {
+    const std::byte* start = &all[rank * mine.size()];
+    messages.emplace_back(start, start + sizes[rank]);
+  }
+  return messages;
+}
+
+}  // namespace yoke

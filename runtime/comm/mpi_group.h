@@ -1,0 +1,46 @@
+#pragma once
+#include <deque>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/base/progress.h"
+#include "runtime/comm/communicator.h"
+#include "runtime/comm/mesh.h"
+
+namespace yoke {
+
+// Data is staged in memory of the group's own, so the caller's may go away when a wait throws.
+class MpiGroup final : public Group {
+ public:
+  MpiGroup(const Communicator& communicator, Progress& progress);
+
+  [[nodiscard]] int rank() const override { return communicator_.rank(); }
+  [[nodiscard]] int size() const override { return communicator_.size(); }
+  void barrier() override;
+  void broadcast(std::span<std::byte> bytes, int root) override;
+  void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) override;
+  void all_reduce_sum(std::span<float> values) override;
+  void send(std::span<const std::byte> bytes, int to) override;
+  void receive(std::span<std::byte> bytes, int from) override;
+
+  // Collective: the ranks of one `color`, in their present order.
+  std::unique_ptr<Communicator> split(int color);
+  // Waits until all that send() took has left.
+  void flush();
+
+ private:
+  std::byte* stage(std::size_t bytes);
+  void finish(std::span<std::byte> result);
+
+  const Communicator& communicator_;
+  Progress& progress_;
+  Transfer staged_;
+  std::deque<Outbox> outboxes_;  // [size()]
+};
+
+// Collective: every rank's message, of any length.
+std::vector<Bytes> gather_bytes(Group& group, Bytes mine);
+
+}  // namespace yoke

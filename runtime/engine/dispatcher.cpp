@@ -1,0 +1,182 @@
+#include "runtime/engine/dispatcher.h"
+
+#include "runtime/engine/sampling.h"
+
+namespace yoke {
+
+Dispatcher::Dispatcher(Job& job, const ModelInfo& info, const Tokenizer* tokenizer, const SchedulerOptions& options,
+                       std::function<void()> forward)
+    : progress_(job.progress()),
+      info_(info),
+      tokenizer_(tokenizer),
+      max_sequences_(options.limits.sequences),
+      scheduler_(options),
+      worker_(job, std::move(forward)) {}
+
+void Dispatcher::run() {
+  while (read_mail()) {
+    progress_.throw_if_failed();
+    pull_requests();
+    while (const std::optional<Step> step = scheduler_.plan_step()) {
+      worker_.submit(*step);
+      ++counts_.steps;
+    }
+    publish();
+    if (scheduler_.steps_in_flight() > 0) {
+      deliver(scheduler_.complete_step(worker_.collect()));
+    } else {
+      worker_.rest();
+      wait_for_mail();
+    }
+  }
+  while (!replies_.empty()) finish(replies_.begin()->first, {.finish = FinishReason::cancelled});
+  while (scheduler_.steps_in_flight() > 0) scheduler_.complete_step(worker_.collect());
+  worker_.dismiss();
+  source_ = nullptr;
+  publish();
+}
+
+bool Dispatcher::read_mail() {
+  Mail mail;
+  {
+    const std::lock_guard lock(mutex_);
+    if (!std::exchange(has_mail_, false)) return true;
+    std::swap(mail, mail_);
+    published_.waiting += static_cast<int>(mail.requests.size());
+  }
+  for (auto& [id, request] : mail.requests) accept(id, std::move(request));
+  for (const RequestId id : mail.cancellations) {
+    if (replies_.contains(id)) finish(id, {.finish = FinishReason::cancelled});
+  }
+  if (mail.source != nullptr) source_ = mail.source;
+  return !mail.close;
+}
+
+void Dispatcher::pull_requests() {
+  while (source_ != nullptr && std::ssize(replies_) < max_sequences_) {
+    std::optional<Request> request = source_->next();
+    progress_.advance();
+    if (!request) {
+      if (source_->exhausted()) source_ = nullptr;
+      return;
+    }
+    check_request(request->prompt, request->sampling, info_, tokenizer_ != nullptr);
+    std::unique_lock lock(mutex_);
+    const RequestId id = ++last_id_;
+    lock.unlock();
+    accept(id, std::move(*request));
+  }
+}
+
+void Dispatcher::accept(RequestId id, Request request) {
+  fill_defaults(request.sampling, info_);
+  counts_.prompt_tokens += request.prompt.tokens.size();
+  replies_.try_emplace(id, request, tokenizer_, info_.defaults.end_tokens);
+  scheduler_.add(id, std::move(request.prompt.tokens), request.sampling);
+}
+
+void Dispatcher::deliver(std::vector<Outcome> outcomes) {
+  for (Outcome& outcome : outcomes) {
+    const RequestId id = outcome.id;
+    Reply& reply = replies_.at(id);
+    std::optional<Event> event = reply.event_for(std::move(outcome));
+    if (!event) continue;
+    counts_.cached_tokens += event->cached_tokens;
+    counts_.generated_tokens += event->token ? 1 : 0;
+    if (event->finish) {
+      finish(id, std::move(*event));
+    } else {
+      reply.send(std::move(*event));
+    }
+  }
+}
+
+void Dispatcher::finish(RequestId id, Event&& last) {
+  scheduler_.remove(id);
+  ++counts_.finished_requests;
+  replies_.extract(id).mapped().send(std::move(last));
+}
+
+void Dispatcher::publish() {
+  counts_.waiting = scheduler_.waiting();
+  counts_.running = scheduler_.running();
+  counts_.used_pages = scheduler_.used_pages();
+  counts_.preemptions = scheduler_.preemptions();
+  const std::lock_guard lock(mutex_);
+  published_ = counts_;
+  busy_ = !replies_.empty() || source_ != nullptr || scheduler_.steps_in_flight() > 0 || has_mail_;
+  if (!busy_) drained_.notify_all();
+}
+
+void Dispatcher::wait_for_mail() {
+  // The limit is for asking the source again, and for noticing a failure elsewhere.
+  const std::chrono::milliseconds limit(source_ != nullptr ? 5 : 100);
+  std::unique_lock lock(mutex_);
+  mail_arrived_.wait_for(lock, limit, [this] { return has_mail_; });
+}
+
+void Dispatcher::fail(const Verdict& verdict) noexcept {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  Mail mail = std::exchange(mail_, {});
+  lock.unlock();
+  for (auto& [id, request] : mail.requests) replies_.try_emplace(id, request, nullptr, std::span<const int>());
+  for (const auto& [id, reply] : std::exchange(replies_, {})) {
+    try {
+      reply.send({.finish = FinishReason::error, .error = verdict.message});
+    } catch (...) {
+      log::debug("the listener of request {} threw on its last event", id);
+    }
+  }
+  lock.lock();
+  failure_ = verdict;
+  drained_.notify_all();
+}
+
+template <class Change>
+bool Dispatcher::post(Change change) {
+  const std::lock_guard lock(mutex_);
+  if (closed_) return false;
+  change();
+  has_mail_ = busy_ = true;
+  mail_arrived_.notify_one();
+  return true;
+}
+
+std::vector<RequestId> Dispatcher::submit(std::vector<Request> requests) {
+  std::vector<RequestId> ids;
+  const bool accepted = post([&] {
+    for (Request& request : requests) mail_.requests.emplace_back(ids.emplace_back(++last_id_), std::move(request));
+  });
+  if (accepted) return ids;
+  progress_.throw_if_failed();
+  throw RunError("the engine is closed");
+}
+
+void Dispatcher::pull_from(RequestSource& source) {
+  post([&] { mail_.source = &source; });
+}
+
+void Dispatcher::cancel(RequestId id) {
+  post([&] { mail_.cancellations.push_back(id); });
+}
+
+void Dispatcher::request_close() {
+  post([&] { mail_.close = closed_ = true; });
+}
+
+bool Dispatcher::drain_for(std::chrono::milliseconds limit) {
+  std::unique_lock lock(mutex_);
+  const bool drained = drained_.wait_for(lock, limit, [this] { return !busy_ || failure_; });
+  if (failure_) throw JobError(*failure_);
+  return drained;
+}
+
+EngineStats Dispatcher::stats() const {
+  const std::lock_guard lock(mutex_);
+  EngineStats stats = published_;
+  stats.waiting += static_cast<int>(mail_.requests.size());
+  return stats;
+}
+
+}  // namespace yoke

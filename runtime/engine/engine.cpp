@@ -1,0 +1,134 @@
+#include "runtime/engine/engine.h"
+
+#include <future>
+#include <mutex>
+#include <thread>
+
+#include "runtime/engine/dispatcher.h"
+#include "runtime/engine/loading.h"
+#include "runtime/engine/sampling.h"
+#include "runtime/hub/hub.h"
+#include "runtime/text/chat_template.h"
+#include "runtime/text/tokenizer.h"
+
+namespace yoke {
+namespace {
+
+struct TextTools {
+  std::optional<Tokenizer> tokenizer;
+  std::optional<ChatTemplate> chat_template;
+};
+
+}  // namespace
+
+struct Engine::Parts {
+  explicit Parts(Job& its_job) : job(its_job) {}
+
+  void run_steps() noexcept {
+    try {
+      if (dispatcher) return dispatcher->run();
+      follow_steps(job, model.forward);
+    } catch (...) {
+      const Verdict verdict = job.fail(std::current_exception());
+      if (dispatcher) dispatcher->fail(verdict);
+    }
+  }
+
+  void stop_steps() {
+    if (dispatcher) dispatcher->request_close();
+    std::call_once(joined, [this] { step_thread.join(); });
+  }
+
+  Dispatcher& lead() {
+    if (!dispatcher) throw InputError("only rank 0 takes requests");
+    return *dispatcher;
+  }
+
+  const Tokenizer& tokenizer() {
+    lead();
+    if (text.tokenizer) return *text.tokenizer;
+    throw InputError(fmt::format("{} has no tokenizer.json, so prompts must be token ids", model.info.folder.string()));
+  }
+
+  Job& job;
+  LoadedModel model;
+  TextTools text;                        // On rank 0.
+  std::optional<Dispatcher> dispatcher;  // On rank 0.
+  std::thread step_thread;
+  std::once_flag joined;
+};
+
+Engine::Engine(Job& job, const EngineOptions& options) : parts_(std::make_unique<Parts>(job)) {
+  const auto start = std::chrono::steady_clock::now();
+  check_options(options);
+  const std::filesystem::path folder =
+      resolve_model(options.model, options.random_weights ? ModelFiles::no_weights : ModelFiles::all, job.progress());
+  // A large tokenizer.json takes about as long to parse as the weights take to load.
+  std::future<TextTools> text = std::async(std::launch::async, [&] {
+    return job.rank() == 0 ? TextTools{Tokenizer::load(folder), ChatTemplate::load(folder)} : TextTools{};
+  });
+  parts_->model = load_model(job, options, folder);
+  parts_->text = text.get();
+  job.mesh().world.barrier();
+  job.watchdog().enter(Phase::idle);
+
+  const ModelInfo& model = info();
+  log::info("{}: {}; {} on {} x {}; context {}, KV cache {} tokens; ready in {:.1f} s", options.model,
+            describe(model.config), name_of(model.dtype), job.size(), model.device_name, model.max_model_len,
+            std::int64_t{model.kv_pages} * kPageTokens,
+            std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  if (job.rank() == 0) {
+    parts_->dispatcher.emplace(job, model, tokenizer(), parts_->model.scheduling, parts_->model.forward);
+  }
+  parts_->step_thread = std::thread([parts = parts_.get()] { parts->run_steps(); });
+}
+
+Engine::~Engine() { parts_->stop_steps(); }
+
+const ModelInfo& Engine::info() const { return parts_->model.info; }
+
+const Tokenizer* Engine::tokenizer() const { return parts_->text.tokenizer ? &*parts_->text.tokenizer : nullptr; }
+
+Prompt Engine::text_prompt(std::string_view text) const { return {parts_->tokenizer().encode(text), false}; }
+
+Prompt Engine::chat_prompt(const Json& messages, const Json* variables) const {
+  const Tokenizer& encoder = parts_->tokenizer();
+  const std::optional<ChatTemplate>& chat_template = parts_->text.chat_template;
+  if (!chat_template) throw InputError("this model has no chat template, so it takes raw prompts only");
+  return {chat_template->encode(encoder, messages, variables), true};
+}
+
+void Engine::check(const Prompt& prompt, const SamplingOptions& sampling) const {
+  check_request(prompt, sampling, info(), tokenizer() != nullptr);
+}
+
+RequestId Engine::submit(Request request) {
+  std::vector<Request> one;
+  one.push_back(std::move(request));
+  return submit(std::move(one)).front();
+}
+
+std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
+  for (const Request& request : requests) check(request.prompt, request.sampling);
+  return parts_->lead().submit(std::move(requests));
+}
+
+void Engine::pull_from(RequestSource& source) { parts_->lead().pull_from(source); }
+
+void Engine::cancel(RequestId id) { parts_->lead().cancel(id); }
+
+void Engine::drain() {
+  while (!drain_for(std::chrono::hours(1))) {
+  }
+}
+
+bool Engine::drain_for(std::chrono::milliseconds limit) { return parts_->lead().drain_for(limit); }
+
+EngineStats Engine::stats() const { return parts_->lead().stats(); }
+
+void Engine::close() {
+  parts_->stop_steps();
+  parts_->job.progress().throw_if_failed();
+}
+
+}  // namespace yoke

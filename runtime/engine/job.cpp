@@ -1,0 +1,199 @@
+#include "runtime/engine/job.h"
+
+#include <mutex>
+#include <new>
+#include <optional>
+
+#include "runtime/comm/mpi_group.h"
+#include "runtime/comm/solo_group.h"
+#include "runtime/comm/watchdog.h"
+#include "runtime/devices/choice.h"
+
+namespace yoke {
+namespace {
+
+Complaint to_complaint(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const InputError& input) {
+    return {2, input.what()};
+  } catch (const std::bad_alloc&) {
+    return {1, "out of host memory"};
+  } catch (const std::exception& other) {
+    return {1, other.what()};
+  } catch (...) {
+    return {1, "an unknown exception"};
+  }
+}
+
+void add_job_facts(const JobOptions& options, std::vector<Fact>& facts) {
+  facts.push_back({"build", build_id()});
+  facts.push_back({"pipeline_parallel_size", std::to_string(options.pipeline_parallel_size)});
+  facts.push_back({"device", options.device == DeviceKind::cpu    ? "cpu"
+                             : options.device == DeviceKind::cuda ? "cuda"
+                                                                  : "auto"});
+  facts.push_back({"share_gpu", fmt::format("{}", options.share_gpu)});
+  facts.push_back({"cuda_graphs", fmt::format("{}", options.cuda_graphs)});
+  facts.push_back({"all_reduce", options.peer_all_reduce ? "peer" : "nccl"});
+  facts.push_back({"step_timeout", fmt::format("{:g}", options.step_timeout.count())});
+}
+
+}  // namespace
+
+struct Job::Parts {
+  Parts(std::unique_ptr<Communicator> communicator, const JobOptions& job_options, HardExit* hard_exit)
+      : options(job_options),
+        process(hard_exit),
+        world(std::move(communicator)),
+        watchdog(world.get(), options.step_timeout, process),
+        everyone(world ? static_cast<Group&>(groups.emplace_back(*world, watchdog)) : solo) {
+    mesh.emplace(Mesh{everyone, everyone, solo});
+  }
+
+  void divide_into_stages();
+  void start_cuda();
+
+  const JobOptions options;
+  HardExit* const process;
+  const std::unique_ptr<Communicator> world;
+  Watchdog watchdog;
+  SoloGroup solo;
+  std::vector<std::unique_ptr<Communicator>> splits;
+  std::deque<MpiGroup> groups;  // The world's first.
+  Group& everyone;
+  std::optional<Mesh> mesh;
+  DeviceChoice device;
+  std::unique_ptr<Backend> backend;
+  std::vector<std::shared_ptr<void>> resources;
+  std::once_flag aborted;
+};
+
+void Job::Parts::divide_into_stages() {
+  const int stages = options.pipeline_parallel_size;
+  if (stages < 1 || everyone.size() % stages != 0) {
+    throw InputError(
+        fmt::format("pipeline_parallel_size is {}, which does not divide the job's {} ranks", stages, everyone.size()));
+  }
+  const int width = everyone.size() / stages;
+  const auto group = [&](int color, int size) -> Group& {
+    if (size == 1) return solo;
+    if (size == everyone.size()) return everyone;
+    return groups.emplace_back(*splits.emplace_back(groups.front().split(color)), watchdog);
+  };
+  mesh.emplace(Mesh{everyone, group(everyone.rank() / width, width), group(everyone.rank() % width, stages)});
+}
+
+void Job::Parts::start_cuda() {
+  if (everyone.size() > 1) {
+    const CudaLibraries libraries = cuda_libraries();
+    log::debug("NCCL {} from {}", nccl_version_text(libraries.nccl_version), libraries.nccl_path);
+    require_agreement(everyone, watchdog.host(everyone.rank()), {{"NCCL", nccl_version_text(libraries.nccl_version)}});
+    if (options.cuda_graphs) require_graph_safe_nccl(libraries);
+  }
+  if (options.peer_all_reduce && device.peers_hidden && everyone.rank() == 0) {
+    log::warning("the ranks cannot see each other's GPUs, so all-reduces go through NCCL, not peer memory");
+  }
+  // A kernel outwaits the watchdog, which can say which rank is at fault.
+  const auto peer_timeout = options.step_timeout + std::chrono::seconds(1);
+  backend = make_cuda_backend(*mesh, watchdog,
+                              {.device = device.ordinal,
+                               .graphs = options.cuda_graphs,
+                               .peer_all_reduce = options.peer_all_reduce && !device.peers_hidden,
+                               .peer_timeout = std::chrono::duration_cast<std::chrono::milliseconds>(peer_timeout)});
+}
+
+Job::Job(std::unique_ptr<Communicator> world, const JobOptions& options, HardExit* process)
+    : parts_(std::make_unique<Parts>(std::move(world), options, process)) {}
+
+Job::~Job() = default;
+
+const JobOptions& Job::options() const { return parts_->options; }
+int Job::rank() const { return parts_->everyone.rank(); }
+int Job::size() const { return parts_->everyone.size(); }
+const std::string& Job::host(int rank) const { return parts_->watchdog.host(rank); }
+Progress& Job::progress() { return parts_->watchdog; }
+int Job::stop_signal() const { return parts_->watchdog.stop_signal(); }
+bool Job::healthy() const { return parts_->watchdog.healthy(); }
+const Mesh& Job::mesh() { return *parts_->mesh; }
+Backend& Job::backend() { return *parts_->backend; }
+const DeviceChoice& Job::device() const { return parts_->device; }
+bool Job::on_cuda() const { return parts_->device.cuda; }
+void Job::keep(std::shared_ptr<void> resource) { parts_->resources.push_back(std::move(resource)); }
+Watchdog& Job::watchdog() { return parts_->watchdog; }
+const Communicator* Job::communicator() const { return parts_->world.get(); }
+
+std::vector<std::string> Job::gather(std::string_view mine) {
+  std::vector<std::string> texts;
+  for (const Bytes& message : gather_bytes(parts_->everyone, ByteWriter().list(mine).take())) {
+    texts.push_back(ByteReader(message).list<std::string>());
+  }
+  return texts;
+}
+
+Backend& Job::start_backend(std::vector<Fact> facts) {
+  Parts& job = *parts_;
+  add_job_facts(job.options, facts);
+  require_agreement(job.everyone, host(rank()), facts);
+  job.divide_into_stages();
+
+  job.watchdog.enter(Phase::device_start);
+  job.device = choose_device(job.everyone, {.allow_cuda = job.options.device != DeviceKind::cpu,
+                                            .allow_cpu = job.options.device != DeviceKind::cuda,
+                                            .share_gpu = job.options.share_gpu});
+  if (job.device.cuda) {
+    job.start_cuda();
+  } else {
+    job.backend = make_cpu_backend(*job.mesh, job.watchdog, job.options.threads);
+  }
+  if (size() > 1) {
+    job.watchdog.enter(Phase::all_reduce_check);
+    job.backend->check_all_reduce(1);
+  }
+  return *job.backend;
+}
+
+// The whole order of the end is here; docs/teardown.md says why.
+void Job::tear_down() {
+  Parts& job = *parts_;
+  // Ranks may arrive far apart, and only their wait for each other may be long.
+  job.watchdog.enter(Phase::idle);
+  job.everyone.barrier();
+  job.watchdog.enter(Phase::teardown);
+
+  log::debug("teardown: closing the back end");
+  if (job.backend) job.backend->close();
+  job.watchdog.advance();
+  log::debug("teardown: freeing device memory");
+  job.resources.clear();
+  job.backend.reset();
+
+  log::debug("teardown: ending the heartbeat");
+  for (MpiGroup& group : job.groups) group.flush();
+  job.watchdog.leave();
+  if (!job.world) return;
+
+  if (job.process != nullptr) {
+    job.process->arm(
+        job.options.step_timeout, 1,
+        fmt::format("rank {} on {}: MPI_Finalize did not return within step_timeout", rank(), host(rank())));
+  }
+  for (const auto& split : job.splits) split->free();
+  job.world->free();
+  if (job.process == nullptr) return;
+  log::debug("teardown: MPI_Finalize");
+  check_mpi(MPI_Finalize(), "MPI_Finalize");
+}
+
+Verdict Job::fail(const std::exception_ptr& error) noexcept {
+  Parts& job = *parts_;
+  // The verdict comes first: aborting NCCL gives the other ranks errors of their own, which would hide the cause.
+  Verdict verdict = job.watchdog.complain(to_complaint(error));
+  std::call_once(job.aborted, [&] {
+    log::debug("teardown after a failure: aborting the back end");
+    if (job.backend) job.backend->abort();
+    job.watchdog.stop();
+  });
+  return verdict;
+}
+
+}  // namespace yoke

@@ -1,0 +1,114 @@
+#include "runtime/engine/loading.h"
+
+#include <algorithm>
+
+#include "runtime/comm/watchdog.h"
+#include "runtime/devices/choice.h"
+#include "runtime/engine/memory_plan.h"
+#include "runtime/model/checkpoint.h"
+#include "runtime/model/transformer.h"
+
+namespace yoke {
+namespace {
+
+// The limits keep row and page arithmetic within an int.
+constexpr int kMaxContext = 1 << 24;
+constexpr int kMaxSequences = 1 << 12;
+constexpr int kMaxStepTokens = 1 << 17;
+
+void require_count(const char* name, int value, int limit) {
+  if (value < 1 || value > limit) throw InputError(fmt::format("{} must be from 1 to {}, not {}", name, limit, value));
+}
+
+std::vector<Fact> facts_of(const EngineOptions& options, const ModelInfo& info) {
+  const auto text = [](std::optional<int> value) { return value ? std::to_string(*value) : "unset"; };
+  return {{"checkpoint", info.identity},
+          {"dtype", options.dtype ? name_of(*options.dtype) : "auto"},
+          {"random_weights", fmt::format("{}", options.random_weights)},
+          {"max_model_len", text(options.max_model_len)},
+          {"gpu_memory_utilization", fmt::format("{}", options.gpu_memory_utilization)},
+          {"max_num_seqs", text(options.max_num_seqs)},
+          {"max_num_batched_tokens", text(options.max_num_batched_tokens)},
+          {"kv_cache_tokens", text(options.kv_cache_tokens)}};
+}
+
+DType choose_dtype(const EngineOptions& options, const ModelConfig& config, bool cuda) {
+  const DType dtype = options.dtype.value_or(config.dtype);
+  if (!cuda || dtype != DType::float32) return dtype;
+  if (options.dtype) throw InputError("dtype float32 runs only on the CPU: use bfloat16 or float16, or --device cpu");
+  log::info("the checkpoint is float32, and runs as bfloat16 on the GPU");
+  return DType::bfloat16;
+}
+
+int wanted_context(const EngineOptions& options, const ModelConfig& config) {
+  if (!options.max_model_len) return std::min(config.max_context, kMaxContext);
+  if (*options.max_model_len > config.max_context && !options.random_weights) {
+    throw InputError(fmt::format("max_model_len is {}, but the model was made for at most {} positions",
+                                 *options.max_model_len, config.max_context));
+  }
+  return *options.max_model_len;
+}
+
+MemoryPlan agree_on_memory(Job& job, const EngineOptions& options, const Footprint& footprint, int context) {
+  Group& world = job.mesh().world;
+  world.barrier();  // Ranks that share a device have all started on it.
+  const RankMemory mine{job.backend().free_memory(), job.device().ranks_on_device, footprint};
+  std::vector<RankMemory> all(world.size());
+  world.all_gather(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
+  const MemoryPlan plan = plan_memory(all, options, context, job.on_cuda());
+  if (plan.context < context) {
+    log::info("max_model_len is {} rather than the model's {}: that is all the KV cache holds", plan.context, context);
+  }
+  return plan;
+}
+
+}  // namespace
+
+void check_options(const EngineOptions& options) {
+  if (options.model.empty()) throw InputError("no model is given: set `model` to a folder or a hub id");
+  require_count("max_model_len", options.max_model_len.value_or(1), kMaxContext);
+  require_count("max_num_seqs", options.max_num_seqs, kMaxSequences);
+  require_count("max_num_batched_tokens", options.max_num_batched_tokens, kMaxStepTokens);
+  require_count("kv_cache_tokens", options.kv_cache_tokens.value_or(1), std::numeric_limits<int>::max());
+  if (!(options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1)) {
+    throw InputError(
+        fmt::format("gpu_memory_utilization must be above 0 and at most 1, not {}", options.gpu_memory_utilization));
+  }
+}
+
+LoadedModel load_model(Job& job, const EngineOptions& options, const std::filesystem::path& folder) {
+  ModelInfo info{.folder = folder, .config = read_model_config(folder), .defaults = read_generation_defaults(folder)};
+  const int stages = job.options().pipeline_parallel_size;
+  const Shard shard = plan_shard(info.config, job.rank(), job.size(), stages);
+  StepLimits limits{.rows = options.max_num_batched_tokens,
+                    .sequences = std::min(options.max_num_seqs, options.max_num_batched_tokens),
+                    .context = wanted_context(options, info.config)};
+  // Loading goes on in the background, and after an error only until the job aborts the back end.
+  const auto checkpoint = options.random_weights ? nullptr : std::make_shared<Checkpoint>(folder, info.config);
+  job.keep(checkpoint);
+  info.identity = checkpoint ? checkpoint->identity() : config_identity(info.config);
+
+  Backend& backend = job.start_backend(facts_of(options, info));
+  job.watchdog().enter(Phase::load);
+  info.device_name = backend.device_name();
+  info.dtype = choose_dtype(options, info.config, job.on_cuda());
+  info.footprint = footprint(info.config, shard, info.dtype, limits, job.on_cuda());
+  const MemoryPlan memory = agree_on_memory(job, options, info.footprint, limits.context);
+  info.max_model_len = limits.context = memory.context;
+  info.kv_pages = memory.pages;
+
+  const auto model = std::make_shared<Transformer>(info.config, shard, backend);
+  job.keep(model);
+  model->load(checkpoint.get(), info.dtype, limits);
+  model->allocate_kv(memory.pages);
+  return {std::move(info),
+          {.limits = limits,
+           .pages = memory.pages,
+           .prefix_caching = options.enable_prefix_caching,
+           .stages = stages,
+           .run_ahead = options.run_ahead.value_or(job.on_cuda()),
+           .prefill_first = options.prefill_first},
+          [transformer = model.get()] { transformer->forward(); }};
+}
+
+}  // namespace yoke

@@ -1,0 +1,22 @@
+#pragma once
+#include <filesystem>
+#include <functional>
+
+#include "runtime/engine/engine.h"
+#include "runtime/engine/scheduler.h"
+
+namespace yoke {
+
+struct LoadedModel {
+  ModelInfo info;
+  SchedulerOptions scheduling;
+  std::function<void()> forward;  // For Backend::submit(). The job keeps the weights.
+};
+
+// Throws InputError for settings that are wrong whatever the model.
+void check_options(const EngineOptions& options);
+
+// Collective: checks the checkpoint, starts the job's back end, sizes the KV cache and loads this rank's weights.
+LoadedModel load_model(Job& job, const EngineOptions& options, const std::filesystem::path& folder);
+
+}  // namespace yoke

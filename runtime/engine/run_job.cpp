@@ -1,0 +1,90 @@
+// The life of a process that is one rank of a job.
+#include <cstdio>
+#include <cstdlib>
+#include <optional>
+
+#include "runtime/comm/communicator.h"
+#include "runtime/comm/hard_exit.h"
+#include "runtime/comm/launch.h"
+#include "runtime/comm/stop_signal.h"
+#include "runtime/devices/host_report.h"
+#include "runtime/engine/job.h"
+
+namespace yoke {
+namespace {
+
+// MPI's start-up reports no progress, and on a large job outlasts a step_timeout that suits the steps.
+constexpr std::chrono::duration<double> kMpiStartAllowance{8};
+
+[[noreturn]] void exit_now(int status) {
+  std::fflush(nullptr);
+  std::_Exit(status);  // After a failure, the libraries' exit handlers may wait for a peer.
+}
+
+// No rank can reach another, so the launcher's first process speaks for all. The others leave with success, since a
+// launcher that saw them fail might kill the speaker first.
+[[noreturn]] void refuse_split_worlds(const Launch& launch) {
+  if (launch.rank == 0) log::error("{}", describe_split_worlds(launch));
+  exit_now(launch.rank == 0 ? 2 : 0);
+}
+
+// Null for a lone rank, which saves MPI's start-up time.
+std::unique_ptr<Communicator> start_mpi(const Launch& launch, const JobOptions& options, HardExit& hard_exit) {
+  if (launch.size == 1) return nullptr;
+  if (!launch.has_process_interface) refuse_split_worlds(launch);
+
+  const auto limit = options.step_timeout + kMpiStartAllowance;
+  hard_exit.arm(limit, 1,
+                fmt::format("rank {} on {}: MPI did not start within {:g} s. A rank may have failed to launch, or the "
+                            "hosts cannot reach each other (set --iface)",
+                            launch.rank, host_name(), limit.count()));
+  int threading = 0;
+  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &threading), "MPI_Init_thread");
+  if (threading < MPI_THREAD_MULTIPLE) throw RunError("this MPI lacks MPI_THREAD_MULTIPLE, which the heartbeat needs");
+  auto world = Communicator::duplicate(MPI_COMM_WORLD, limit);
+  if (world->size() == 1 && launch.size) refuse_split_worlds(launch);
+  return world;
+}
+
+int run_rank(Job& job, const std::exception_ptr& bad_settings, const std::function<int(Job&)>& body) {
+  try {
+    if (bad_settings) std::rethrow_exception(bad_settings);
+    const int status = body(job);
+    job.tear_down();
+    return status;
+  } catch (...) {
+    const Verdict verdict = job.fail(std::current_exception());
+    std::fflush(nullptr);
+    // Only the launcher can end a rank that is stopped, and srun does so only when asked.
+    if (verdict.needs_abort && job.size() > 1) MPI_Abort(MPI_COMM_WORLD, verdict.status);
+    exit_now(verdict.status);
+  }
+}
+
+}  // namespace
+
+int run_job(const std::function<JobOptions()>& configure, const std::function<int(Job&)>& body) {
+  JobOptions options;
+  std::exception_ptr bad_settings;
+  try {
+    options = configure();
+  } catch (...) {
+    bad_settings = std::current_exception();
+  }
+  const Launch launch = read_launch([](const char* name) { return std::getenv(name); });
+  log::configure(options.log_level, launch.rank);
+
+  HardExit hard_exit;
+  std::optional<Job> job;
+  try {
+    auto world = start_mpi(launch, options, hard_exit);
+    catch_stop_signals();
+    job.emplace(std::move(world), options, &hard_exit);
+  } catch (const std::exception& error) {
+    log::error("rank {} on {}: {}", launch.rank, host_name(), error.what());
+    exit_now(1);
+  }
+  return run_rank(*job, bad_settings, body);
+}
+
+}  // namespace yoke

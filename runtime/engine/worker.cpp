@@ -1,0 +1,127 @@
+#include "runtime/engine/worker.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/comm/backoff.h"
+
+namespace yoke {
+namespace {
+
+// An order is the phase to enter. A plan follows prefill and decode, and teardown dismisses the rank.
+Bytes encode_step(Phase phase, const StepPlan& plan) {
+  return ByteWriter()
+      .value(phase)
+      .list(plan.tokens)
+      .list(plan.sequences)
+      .list(plan.pages)
+      .list(plan.requests)
+      .list(plan.edits)
+      .take();
+}
+
+StepPlan decode_plan(ByteReader& reader) {
+  return {reader.list<std::vector<std::int32_t>>(), reader.list<std::vector<SequenceSpan>>(),
+          reader.list<std::vector<std::int32_t>>(), reader.list<std::vector<SampleRequest>>(),
+          reader.list<std::vector<LogitEdit>>()};
+}
+
+// A rank that feeds a GPU has a core to itself, and each late wake-up leaves all the GPUs waiting.
+Backoff step_backoff(bool drives_busy_gpu) {
+  return drives_busy_gpu ? Backoff(std::chrono::milliseconds(100)) : Backoff();
+}
+
+int first_of_last_stage(Job& job) { return job.size() - job.mesh().tensor.size(); }
+
+}  // namespace
+
+LeadWorker::LeadWorker(Job& job, std::function<void()> forward)
+    : backend_(job.backend()), watchdog_(job.watchdog()), forward_(std::move(forward)), on_cuda_(job.on_cuda()) {
+  for (int rank = 1; rank < job.size(); ++rank) orders_.emplace_back(*job.communicator(), rank, Tag::step);
+  if (job.mesh().pipeline.size() > 1) {
+    from_last_stage_.emplace(*job.communicator(), first_of_last_stage(job), Tag::samples);
+  }
+}
+
+void LeadWorker::tell_followers(const Bytes& order) {
+  for (Outbox& outbox : orders_) outbox.post(order);
+}
+
+void LeadWorker::flush_orders() {
+  for (Outbox& outbox : orders_) outbox.flush(watchdog_);
+}
+
+void LeadWorker::submit(const Step& step) {
+  const Phase phase = step.has_prefill ? Phase::prefill : Phase::decode;
+  resting_ = false;
+  watchdog_.begin_step(phase);
+  if (!orders_.empty()) tell_followers(encode_step(phase, step.plan));
+  // A long message moves only while its sender calls MPI. Later stages are busy, and get theirs during collect().
+  if (!from_last_stage_) flush_orders();
+  backend_.submit(step.plan, forward_);
+}
+
+std::vector<Sample> LeadWorker::collect() {
+  std::optional<Bytes> answer;
+  if (from_last_stage_) {
+    for (const Backoff backoff = step_backoff(on_cuda_); !(answer = from_last_stage_->poll()); backoff.pause()) {
+      watchdog_.throw_if_failed();
+    }
+  }
+  std::vector<Sample> samples = backend_.collect();
+  watchdog_.advance();
+  return answer ? ByteReader(*answer).list<std::vector<Sample>>() : std::move(samples);
+}
+
+void LeadWorker::rest() {
+  if (std::exchange(resting_, true)) return;
+  tell_followers(ByteWriter().value(Phase::idle).take());
+  flush_orders();
+  watchdog_.enter(Phase::idle);
+}
+
+void LeadWorker::dismiss() {
+  rest();
+  tell_followers(ByteWriter().value(Phase::teardown).take());
+  flush_orders();
+}
+
+void follow_steps(Job& job, const std::function<void()>& forward) {
+  Backend& backend = job.backend();
+  Watchdog& watchdog = job.watchdog();
+  Inbox orders(*job.communicator(), 0, Tag::step);
+  Outbox answers(*job.communicator(), 0, Tag::samples);
+  const bool answers_rank_0 = job.rank() == first_of_last_stage(job);
+
+  int in_flight = 0;
+  const auto collect = [&] {
+    const std::vector<Sample> samples = backend.collect();
+    --in_flight;
+    watchdog.advance();
+    if (!answers_rank_0) return;
+    answers.post(ByteWriter().list(samples).take());
+    answers.flush(watchdog);
+  };
+
+  for (Phase phase = Phase::idle; phase != Phase::teardown;) {
+    std::optional<Bytes> order;
+    for (const Backoff backoff = step_backoff(job.on_cuda() && phase != Phase::idle); !order;) {
+      watchdog.throw_if_failed();
+      while (in_flight == kMaxStepsInFlight || (in_flight > 0 && backend.step_finished())) collect();
+      order = orders.poll();
+      if (!order) backoff.pause();
+    }
+    ByteReader reader(*order);
+    phase = reader.value<Phase>();
+    if (phase == Phase::prefill || phase == Phase::decode) {
+      watchdog.begin_step(phase);
+      backend.submit(decode_plan(reader), forward);
+      ++in_flight;
+    } else {
+      while (in_flight > 0) collect();
+      watchdog.enter(Phase::idle);
+    }
+  }
+}
+
+}  // namespace yoke

@@ -1,0 +1,45 @@
+#pragma once
+// Runs steps on this rank's device. Rank 0 sends each plan to the others, which keep no request state, and the last
+// pipeline stage sends the samples back.
+#include <deque>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "runtime/comm/communicator.h"
+#include "runtime/comm/watchdog.h"
+#include "runtime/engine/job.h"
+#include "runtime/engine/scheduler.h"
+
+namespace yoke {
+
+// Rank 0's side.
+class LeadWorker {
+ public:
+  LeadWorker(Job& job, std::function<void()> forward);
+
+  void submit(const Step& step);
+  // Waits for the oldest step.
+  std::vector<Sample> collect();
+  // With no step in flight: lets all ranks sleep until the next.
+  void rest();
+  // With no step in flight: ends follow_steps() on the other ranks.
+  void dismiss();
+
+ private:
+  void tell_followers(const Bytes& order);
+  void flush_orders();
+
+  Backend& backend_;
+  Watchdog& watchdog_;
+  std::function<void()> forward_;
+  bool on_cuda_;
+  std::deque<Outbox> orders_;             // [ranks - 1]
+  std::optional<Inbox> from_last_stage_;  // In a pipeline.
+  bool resting_ = true;
+};
+
+// The other ranks' side. Returns when rank 0 dismisses them.
+void follow_steps(Job& job, const std::function<void()>& forward);
+
+}  // namespace yoke
