@@ -1,0 +1,208 @@
+#include "runtime/model/checkpoint.h"
+
+#include <sys/stat.h>
+
+#include <cmath>
+#include <utility>
+
+#include "kernels/noise.h"
+#include "tests/support/catch.h"
+#include "tests/support/scratch_folder.h"
+#include "tests/unit/model/fake_checkpoint.h"
+#include "tests/unit/model/support.h"
+
+namespace yoke::testing {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kFile = "model.safetensors";
+constexpr const char* kIndex = "model.safetensors.index.json";
+constexpr const char* kUp = "model.layers.1.mlp.up_proj.weight";
+
+struct Model : ScratchFolder {
+  explicit Model(const std::string& changes = "") : config(config_with(changes)), tensors(fake_tensors(config)) {}
+
+  [[nodiscard]] Checkpoint open() const { return {path(), config}; }
+  [[nodiscard]] Checkpoint save() const {
+    write(kFile, safetensors_file(tensors));
+    return open();
+  }
+  [[nodiscard]] std::string damage() const {
+    return refusal([&] { return open(); });
+  }
+  [[nodiscard]] std::string damage_of(const std::string& file) const {
+    write(kFile, file);
+    return damage();
+  }
+  [[nodiscard]] std::string damage_when_saved() const { return damage_of(safetensors_file(tensors)); }
+
+  // kUp goes in a shard of its own, which the index calls `second`.
+  void save_shards(const std::string& second = "b.safetensors") const {
+    FakeTensors rest = tensors;
+    rest.erase(kUp);
+    write("a.safetensors", safetensors_file(rest));
+    write("b.safetensors", safetensors_file({{kUp, tensors.at(kUp)}}));
+    std::string index = R"({"weight_map": {)";
+    for (const auto& named : rest) index += '"' + named.first + R"(": "a.safetensors", )";
+    write(kIndex, index + '"' + kUp + R"(": ")" + second + R"("}})");
+  }
+
+  ModelConfig config;
+  FakeTensors tensors;
+};
+
+}  // namespace
+
+TEST_CASE("a damaged file is named with its damage") {
+  const Model model;
+  const std::string whole = safetensors_file(model.tensors);
+  const auto with_entry = [](const std::string& shape, const std::string& offsets, const std::string& more = "") {
+    return safetensors_file(
+        R"({"t": {"dtype": "F32", "shape": )" + shape + R"(, "data_offsets": )" + offsets + "}" + more + "}",
+        "12345678");
+  };
+  CHECK_THAT(model.damage(), HAS_TEXT("neither model.safetensors nor"));
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"", "truncated"},
+      {whole.substr(0, 100), "truncated"},
+      {whole.substr(0, whole.size() - 1), "truncated"},
+      {"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer"},
+      {"<!DOCTYPE html><title>404</title>", "not a safetensors file"},
+      {std::string(4096, '\0'), "not valid JSON"},
+      {safetensors_file("[]", ""), "not a JSON object"},
+      {with_entry("[2]", "[8, 16]"), "outside the file"},
+      {with_entry("[2]", "[9223372036854775799, 9223372036854775807]"), "outside the file"},
+      {with_entry("[2]", "[18446744073709551608, 0]"), "data_offsets"},
+      {with_entry("[2]", "[8, 0]"), "data_offsets"},
+      {with_entry("[-2]", "[0, 8]"), "shape"},
+      {with_entry("[3]", "[0, 8]"), "wrong for its shape"},
+      {with_entry("[4611686018427387906]", "[0, 8]"), "wrong for its shape"},
+      {with_entry("[2]", "[0, 8]", R"(, "u": {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]})"), "overlap"},
+  };
+  for (const auto& bad : cases) CHECK_THAT(model.damage_of(bad.first), HAS_TEXT(kFile) && HAS_TEXT(bad.second));
+
+  fs::remove(model.path() / kFile);
+  REQUIRE(mkfifo((model.path() / kFile).c_str(), 0600) == 0);
+  CHECK_THAT(model.damage(), HAS_TEXT("not a regular file"));
+}
+
+TEST_CASE("tensors that disagree with the config are named") {
+  Model model;
+  SECTION("missing") {
+    const std::string name = GENERATE(as<std::string>{}, kUp, "lm_head.weight", "model.norm.weight");
+    model.tensors.erase(name);
+    CHECK_THAT(model.damage_when_saved(), HAS_TEXT(name + " is missing"));
+  }
+  SECTION("transposed") {
+    model.tensors[kUp].shape = {64, 96};
+    CHECK_THAT(model.damage_when_saved(), HAS_TEXT(kUp) && HAS_TEXT("[64, 96], but config.json calls for [96, 64]"));
+  }
+  SECTION("of another type") {
+    model.tensors[kUp].type = "F8_E4M3";
+    CHECK_THAT(model.damage_when_saved(), HAS_TEXT(kUp) && HAS_TEXT("F8_E4M3"));
+  }
+  SECTION("a bias that would be ignored") {
+    FakeTensor& bias = model.tensors["model.layers.0.mlp.up_proj.bias"] = {"F16", {96}, std::string(192, '\0')};
+    CHECK_NOTHROW(model.save());
+    bias.bytes.back() = 1;
+    CHECK_THAT(model.damage_when_saved(), HAS_TEXT("up_proj.bias is not zero"));
+  }
+}
+
+TEST_CASE("damaged int4 tensors are named") {
+  Model model(R"("quantization_config": {"quant_method": "gptq", "group_size": 32, "desc_act": true})");
+  const std::string order = "model.layers.1.mlp.down_proj.g_idx";
+  CHECK_NOTHROW(model.save());
+  CHECK_THAT(refusal([&] { return Checkpoint(model.path(), config_with()); }), HAS_TEXT("qweight is there"));
+  model.tensors[order].set<std::int32_t>(5, GENERATE(-1, 3));
+  CHECK_THAT(model.damage_when_saved(), HAS_TEXT(order + " names group"));
+  model.tensors.erase(order);
+  CHECK_THAT(model.damage_when_saved(), HAS_TEXT(order + " is missing"));
+}
+
+TEST_CASE("shards must exist inside the folder, where symlinks may stand for them") {
+  const Model model;
+  const ScratchFolder blobs;
+  model.save_shards();
+  fs::rename(model.path() / "b.safetensors", blobs.path() / "blob");
+  CHECK_THAT(model.damage(), HAS_TEXT("b.safetensors is missing"));
+  fs::create_symlink(blobs.path() / "blob", model.path() / "b.safetensors");
+  CHECK(model.open().at(kUp).shape == std::vector<std::int64_t>{96, 64});
+
+  const std::string outside = "../" + blobs.path().filename().string() + "/blob";
+  for (const std::string& file : {outside, "x/../" + outside, (blobs.path() / "blob").string(), std::string()}) {
+    model.save_shards(file);
+    CHECK_THAT(model.damage(), HAS_TEXT("not a file inside the model's folder"));
+  }
+  model.write(kIndex, "{}");
+  CHECK_THAT(model.damage(), HAS_TEXT("no weight_map"));
+}
+
+TEST_CASE("any cut is refused, and a changed header byte is refused or harmless") {
+  const Model model(R"("num_hidden_layers": 1)");
+  const std::string whole = safetensors_file(model.tensors);
+  const std::string identity = model.save().identity();
+  const std::size_t header_end = whole.find("]}}") + 3;
+  for (std::uint64_t round = 0; round < 200; ++round) {
+    CAPTURE(round);
+    CHECK_THAT(model.damage_of(whole.substr(0, random_bits(1, round) % whole.size())), HAS_TEXT("truncated"));
+    std::string changed = whole;
+    changed[random_bits(2, round) % header_end] = "0123456789 ,:\"[]{}aF"[random_bits(3, round) % 20];
+    if (model.damage_of(changed) == "it was accepted") CHECK(model.open().identity() == identity);
+  }
+}
+
+TEST_CASE("the identity follows the model, not its place or its files") {
+  Model model;
+  const Model sharded;
+  sharded.save_shards();
+  const std::string identity = model.save().identity();
+  CHECK(sharded.open().identity() == identity);
+  CHECK(Model(R"("rope_theta": 20000)").save().identity() != identity);
+  model.tensors[kUp].bytes[5000] ^= 1;
+  CHECK(model.save().identity() != identity);
+}
+
+TEST_CASE("tied weights may be stored under either name") {
+  Model model(R"("tie_word_embeddings": true)");
+  CHECK(model.save().find("lm_head.weight") != nullptr);
+  model.tensors["lm_head.weight"] = model.tensors["model.embed_tokens.weight"];
+  const std::string identity = model.save().identity();
+  model.tensors.erase(GENERATE(as<std::string>{}, "lm_head.weight", "model.embed_tokens.weight"));
+  CHECK(model.save().find("lm_head.weight") == nullptr);
+  CHECK(model.save().identity() == identity);
+}
+
+TEST_CASE("blocks are read right, whether whole rows, over small gaps or over large ones") {
+  const ScratchFolder folder;
+  constexpr std::size_t kRowBytes = 20'000;
+  const FakeTensor whole = fake_tensor("F16", {40, kRowBytes / 2});
+  folder.write(kFile, safetensors_file({{"t", whole}}));
+  const StoredTensor tensor = read_safetensors(folder.path()).at("t");
+  const std::size_t width = GENERATE(20'000, 12'000, 10);
+  const std::size_t first = (kRowBytes - width) / 2;
+  std::string block(37 * width, '\0');
+  const auto read = [&] {
+    tensor.read_block(kRowBytes, 3, 37, first, width, reinterpret_cast<std::byte*>(block.data()));
+  };
+  read();
+  std::string expected;
+  for (std::size_t row = 3; row < 40; ++row) expected += whole.bytes.substr(row * kRowBytes + first, width);
+  CHECK((block == expected));
+
+  fs::resize_file(folder.path() / kFile, 5 * kRowBytes);
+  CHECK_THAT(refusal(read), HAS_TEXT("truncated while"));
+}
+
+TEST_CASE("float16 values widen exactly") {
+  const ScratchFolder folder;
+  const std::vector<std::uint16_t> bits = {0x3c00, 0xc100, 0x7bff, 0x0001, 0x0000, 0xfc00};
+  FakeTensor halves = fake_tensor("F16", {6});
+  for (std::size_t i = 0; i < bits.size(); ++i) halves.set(i, bits[i]);
+  folder.write(kFile, safetensors_file({{"t", halves}}));
+  CHECK(read_safetensors(folder.path()).at("t").read_floats(0, 1, 0, 6) ==
+        std::vector<float>{1, -2.5F, 65504, 0x1p-24F, 0, -INFINITY});
+}
+
+}  // namespace yoke::testing

@@ -1,0 +1,130 @@
+#include "runtime/model/config.h"
+
+#include <cmath>
+#include <utility>
+
+#include "runtime/model/checkpoint.h"
+#include "tests/support/catch.h"
+#include "tests/support/scratch_folder.h"
+#include "tests/unit/model/support.h"
+
+namespace yoke::testing {
+namespace {
+
+std::string quantized(const std::string& members) { return R"("quantization_config": {)" + members + "}"; }
+
+}  // namespace
+
+TEST_CASE("both layouts of config.json mean the same") {
+  const std::string scaling = R"("rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+      "original_max_position_embeddings": 64)";
+  const ModelConfig older =
+      config_with(R"("torch_dtype": "float16", "rope_theta": 5e5, "rope_scaling": {)" + scaling + "}");
+  const ModelConfig newer =
+      config_with(R"("dtype": "float16", "rope_parameters": {"rope_theta": 5e5, )" + scaling + "}");
+  const ModelConfig edited =
+      config_with(R"("dtype": "float16", "rope_parameters": {"rope_theta": 5e5}, "rope_scaling": {)" + scaling + "}");
+  CHECK(older.dtype == DType::float16);
+  CHECK(older.rope.frequencies.front() == 1);
+  CHECK(std::abs(older.rope.frequencies.back() * 8 * std::pow(5e5, 14.0 / 16) - 1) < 1e-6);
+  CHECK(config_identity(older) == config_identity(newer));
+  CHECK(config_identity(older) == config_identity(edited));
+  CHECK(config_identity(older) != config_identity(config_with(R"("dtype": "float16", "rope_theta": 5e5)")));
+}
+
+TEST_CASE("RoPE scaling extends the context") {
+  const auto context = [](const std::string& scaling) {
+    return config_with(R"("max_position_embeddings": 1000, "rope_scaling": )" + scaling).max_context;
+  };
+  CHECK(context("null") == 1000);
+  CHECK(context(R"({"type": "linear", "factor": 2})") == 2000);
+  CHECK(context(R"({"type": "yarn", "factor": 4, "original_max_position_embeddings": 1000})") == 4000);
+  CHECK(context(R"({"type": "yarn", "factor": 4, "original_max_position_embeddings": 250})") == 1000);
+}
+
+TEST_CASE("sliding windows follow each family's rules") {
+  using Windows = std::vector<int>;
+  const std::string qwen = R"("model_type": "qwen2", "sliding_window": 9, "max_window_layers": 1)";
+  CHECK(config_with().windows == Windows{0, 0});
+  CHECK(config_with(R"("model_type": "mistral")").windows == Windows{4096, 4096});
+  CHECK(config_with(R"("model_type": "mistral", "sliding_window": null)").windows == Windows{0, 0});
+  CHECK(config_with(qwen).windows == Windows{0, 0});
+  CHECK(config_with(qwen + R"(, "use_sliding_window": true)").windows == Windows{0, 9});
+  CHECK(config_with(qwen + R"(, "use_sliding_window": true, "layer_types": ["sliding_attention", "full_attention"])")
+            .windows == Windows{9, 0});
+}
+
+TEST_CASE("quantization settings are read as their tools write them") {
+  const auto read = [](const std::string& members) {
+    const Quantization found = config_with(quantized(members)).quantization.value_or(Quantization{.group_size = -1});
+    return std::tuple(found.format, found.group_size, found.act_order);
+  };
+  using Format = Quantization::Format;
+  CHECK(read(R"("quant_method": "awq", "version": "GEMM", "group_size": 64, "modules_to_not_convert": ["lm_head"])") ==
+        std::tuple(Format::awq, 64, false));
+  CHECK(read(R"("quant_method": "gptq", "group_size": 32, "desc_act": true, "dynamic": {}, "lm_head": false)") ==
+        std::tuple(Format::gptq_v1, 32, true));
+  CHECK(read(R"("quant_method": "gptq", "checkpoint_format": "gptq_v2", "group_size": -1, "desc_act": true)") ==
+        std::tuple(Format::gptq_v2, 0, false));
+}
+
+TEST_CASE("what is not implemented, or makes no sense, is refused by name") {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {R"("model_type": "gemma2")", R"(model_type = "gemma2" is not supported)"},
+      {R"("architectures": ["LlamaForSequenceClassification"])", "LlamaForSequenceClassification"},
+      {R"("hidden_act": "gelu")", R"(hidden_act = "gelu")"},
+      {R"("attn_logit_softcapping": 50.0)", "attn_logit_softcapping"},
+      {R"("rope_interleaved": true)", "rope_interleaved"},
+      {R"("num_local_experts": 8)", "num_local_experts"},
+      {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
+      {R"("rope_parameters": {"partial_rotary_factor": 0.5})", "rope_parameters.partial_rotary_factor"},
+      {R"("rope_scaling": {"type": "dynamic", "factor": 2})", R"(rope_scaling.type = "dynamic")"},
+      {R"("rope_parameters": {"rope_type": "longrope"})", "longrope"},
+      {R"("rope_scaling": {"rope_type": "default", "mrope_section": [1]})", "mrope_section"},
+      {R"("rope_scaling": {"rope_type": "llama3", "factor": 8})", "low_freq_factor is missing"},
+      {R"("sliding_window": 16)", "sliding_window"},
+      {R"("layer_types": ["full_attention", "linear_attention"])", "linear_attention"},
+      {R"("layer_types": ["full_attention"])", "one entry a layer"},
+      {R"("model_type": "mistral", "attention_bias": true)", "attention_bias"},
+      {R"("dtype": "float8_e4m3fn")", "float8_e4m3fn"},
+      {R"("hidden_size": null)", "hidden_size is missing"},
+      {R"("hidden_size": "64")", "must be a whole number"},
+      {R"("vocab_size": 99999999999)", "vocab_size"},
+      {R"("num_hidden_layers": 0)", "num_hidden_layers"},
+      {R"("num_key_value_heads": 3)", "must divide num_attention_heads"},
+      {R"("head_dim": 33)", "head_dim"},
+      {R"("tie_word_embeddings": "false")", "must be true or false"},
+      {quantized(R"("quant_method": "bitsandbytes")"), "bitsandbytes"},
+      {quantized(R"("quant_method": "gptq", "bits": 8)"), "quantization_config.bits = 8"},
+      {quantized(R"("quant_method": "gptq", "checkpoint_format": "marlin")"), "marlin"},
+      {quantized(R"("quant_method": "gptq", "lm_head": true)"), "lm_head"},
+      {quantized(R"("quant_method": "awq", "version": "gemv")"), "gemv"},
+      {quantized(R"("quant_method": "awq", "group_size": 16)"), "group_size = 16"},
+      {quantized(R"("quant_method": "awq", "modules_to_not_convert": ["down_proj"])"), "modules_to_not_convert"},
+  };
+  for (const auto& bad : cases) {
+    CHECK_THAT(refusal([&] { config_with(bad.first); }), HAS_TEXT("config.json: ") && HAS_TEXT(bad.second));
+  }
+}
+
+TEST_CASE("generation defaults come from generation_config.json, and end tokens else from config.json") {
+  const ScratchFolder folder;
+  folder.write("config.json", R"({"eos_token_id": 2})");
+  CHECK(read_generation_defaults(folder.path()).end_tokens == std::vector{2});
+  CHECK_FALSE(read_generation_defaults(folder.path()).temperature);
+
+  folder.write("generation_config.json",
+               "\xEF\xBB\xBF{\r\n\"eos_token_id\": [7, 9], \"temperature\": 0.5, \"top_k\": 20, \"top_p\": null}");
+  const GenerationDefaults defaults = read_generation_defaults(folder.path());
+  CHECK(defaults.end_tokens == std::vector{7, 9});
+  CHECK(defaults.temperature == 0.5F);
+  CHECK(defaults.top_k == 20);
+  CHECK_FALSE(defaults.top_p);
+
+  folder.write("generation_config.json", R"({"do_sample": false, "temperature": 0.5})");
+  CHECK(read_generation_defaults(folder.path()).temperature == 0.0F);
+  folder.write("generation_config.json", R"({"top_p": 7})");
+  CHECK_THAT(refusal([&] { read_generation_defaults(folder.path()); }), HAS_TEXT("generation_config.json: top_p = 7"));
+}
+
+}  // namespace yoke::testing
