@@ -9,6 +9,9 @@
 namespace yoke::testing::reference {
 namespace {
 
+// Of float16. Rounding errors stop shrinking below it.
+constexpr double kSmallestNormal = 0x1p-14;
+
 double dot(const double* a, const double* b, int count) { return std::transform_reduce(a, a + count, b, 0.0); }
 
 double rms(const double* values, int count) { return std::sqrt(dot(values, values, count) / count); }
@@ -20,7 +23,7 @@ void norm_in_place(double* value, double* slack, const std::vector<float>& weigh
   const double scale_slack = rms(slack, count) * scale / std::sqrt(count);
   for (int i = 0; i < count; ++i) {
     value[i] *= scale * weight[i];
-    slack[i] = slack[i] * scale * std::abs(weight[i]) + (2 + scale_slack) * std::abs(value[i]);
+    slack[i] = slack[i] * scale * std::abs(weight[i]) + (2 + scale_slack) * std::abs(value[i]) + kSmallestNormal;
   }
 }
 
