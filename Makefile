@@ -1,67 +1,35 @@
-# Yoke's build. Sources are found by folder, so a new file needs no rule.
+# Yoke's build; docs/building.md lists the targets and variables. Sources are found by folder, so a new file needs no rule.
 BUILD ?= build
+# What `make setup` fetches for this checkout alone. `make clean` leaves it.
+DEPS ?= .deps
 OPTIMIZE ?= -O2
-MPICXX ?= mpicxx
-NVCC ?= $(shell command -v nvcc || ls /usr/local/cuda/bin/nvcc 2>/dev/null)
-CCACHE ?= $(shell command -v ccache)
+JOBS ?= $(shell nproc)
+
+MAKEFLAGS += --no-print-directory --no-builtin-rules
+# For a sub-make: every core, unless the user chose a number.
+PARALLEL = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(JOBS))
+
+include configs/build/toolkit.mk
+
+ifneq ($(filter setup,$(MAKECMDGOALS)),)
+include configs/build/setup.mk
+else
+include configs/build/programs.mk
+include tests/tests.mk
+include $(addprefix configs/build/,variants.mk lint.mk release.mk)
 
 .DEFAULT_GOAL := all
-.PHONY: all clean
-.SECONDARY:
+.PHONY: run bench clean
 
-PACKAGES := yaml-cpp spdlog fmt hwloc libcurl libpcre2-8 libutf8proc libhwy
-system_includes = $(patsubst -I%,-isystem %,$(1))
-PACKAGE_FLAGS := $(call system_includes,$(shell pkg-config --cflags $(PACKAGES)) $(shell $(MPICXX) --showme:compile))
-PACKAGE_LIBS := $(shell pkg-config --libs $(PACKAGES)) $(shell $(MPICXX) --showme:link) -pthread -ldl
-YOKE_CPPFLAGS := -I. -DOMPI_SKIP_MPICXX $(PACKAGE_FLAGS) $(CPPFLAGS)
-YOKE_CXXFLAGS := -std=c++20 $(OPTIMIZE) -fPIC -fvisibility=hidden -Wall -Wextra -Wno-missing-field-initializers $(CXXFLAGS)
+GPUS = $(if $(NVCC),$(filter GPU,$(shell nvidia-smi --list-gpus 2>/dev/null)))
 
-sources = $(sort $(shell find $(1) -name '*.cpp' -o -name '*.cu'))
-objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
+run: all
+	@$(BUILD)/bin/yokerun --allow-run-as-root $(if $(GPUS),,--oversubscribe -np 2) \
+	  $(BUILD)/bin/yoke generate -c configs/smollm2.yaml $(if $(GPUS),,--device cpu)
 
-CUDA_SOURCES := $(call sources,kernels/cuda runtime/backend/cuda)
-NO_CUDA_SOURCES := runtime/backend/cuda_absent.cpp
-CLI_SOURCES := $(call sources,runtime/cli runtime/serve)
-CORE_SOURCES := $(filter-out $(CLI_SOURCES) $(CUDA_SOURCES) $(NO_CUDA_SOURCES),$(call sources,kernels runtime))
-LAUNCHER_SOURCES := $(call sources,launcher)
-
-ifeq ($(NVCC),)
-$(info No nvcc: building for the CPU only.)
-CORE_SOURCES += $(NO_CUDA_SOURCES)
-else
-include kernels/cuda/cuda.mk
-CORE_SOURCES += $(CUDA_SOURCES)
-endif
-
-LINK = mkdir -p $(@D) && $(CXX) $(YOKE_CXXFLAGS) $(LDFLAGS) -Wl,--as-needed -o $@ $^ $(CUDA_LIBS) $(PACKAGE_LIBS)
-ARCHIVE = mkdir -p $(@D) && rm -f $@ && $(AR) rcsT $@ $^
-CORE := $(BUILD)/obj/core.a
-FRONT_ENDS := $(BUILD)/obj/front_ends.a
-LAUNCHER := $(BUILD)/obj/launcher.a
-
-all: $(BUILD)/bin/yoke $(BUILD)/bin/yokerun
-
-$(BUILD)/obj/%.cpp.o: %.cpp
-	@mkdir -p $(@D) && echo "CXX $<"
-	@$(CCACHE) $(CXX) $(YOKE_CPPFLAGS) $(YOKE_CXXFLAGS) -MMD -MP -c $< -o $@
-
-$(CORE): $(call objects,$(CORE_SOURCES))
-	@$(ARCHIVE)
-$(FRONT_ENDS): $(call objects,$(filter-out %/main.cpp,$(CLI_SOURCES)))
-	@$(ARCHIVE)
-$(LAUNCHER): $(call objects,$(filter-out %/main.cpp,$(LAUNCHER_SOURCES)))
-	@$(ARCHIVE)
-
-$(BUILD)/bin/yoke: $(call objects,runtime/cli/main.cpp) $(FRONT_ENDS) $(CORE)
-	@$(LINK)
-# yokerun also starts once for each rank, so it links as little as it can.
-$(BUILD)/bin/yokerun: $(call objects,launcher/main.cpp $(addprefix runtime/base/,file.cpp strings.cpp table.cpp) \
-    $(addprefix runtime/devices/,gpus.cpp host_report.cpp network.cpp)) $(LAUNCHER)
-	@$(LINK)
-
-include tests/tests.mk
+bench: all
+	$(TEST_ENVIRONMENT) tests/bench/run $(BENCH_FLAGS)
 
 clean:
 	rm -rf $(BUILD)
-
--include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
+endif

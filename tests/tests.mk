@@ -1,6 +1,8 @@
-# Test programs. Catch2 v2 and v3 both work: see tests/support/catch.h.
-CATCH_LIBS := $(shell pkg-config --atleast-version=3 catch2 && pkg-config --libs catch2)
+# Test programs and the ways to run them. Catch2 v2 and v3 both work: see tests/support/catch.h.
+CATCH_LIBS := $(shell $(PKG_CONFIG) --atleast-version=3 catch2 2>/dev/null && $(PKG_CONFIG) --libs catch2)
 CATCH_MAIN := $(call objects,tests/support/catch_main.cpp)
+PYTHON ?= $(if $(wildcard $(DEPS)/python/requirements.txt),$(DEPS)/python/bin/python,python3)
+TEST_ENVIRONMENT = YOKE_BUILD=$(BUILD) PYTHON=$(PYTHON) OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 
 $(BUILD)/obj/tests/%.o: YOKE_CXXFLAGS += -O0
 $(BUILD)/obj/tests/kernels/support/%.o: YOKE_CXXFLAGS += $(OPTIMIZE)
@@ -15,3 +17,25 @@ $(BUILD)/tests/unit: $(call objects,$(call sources,tests/unit)) $(CATCH_MAIN) $(
 .SECONDEXPANSION:
 $(BUILD)/tests/unit-%: $$(call objects,$$(call sources,tests/unit/$$*)) $(CATCH_MAIN) $(FRONT_ENDS) $(LAUNCHER) $(CORE)
 	@$(LINK) $(CATCH_LIBS)
+
+# A tests/*/*.mk builds what the pytest suite starts, and adds it to this list.
+TEST_PROGRAMS := $(BUILD)/tests/unit $(BUILD)/tests/kernels
+include $(wildcard tests/*/*.mk)
+
+.PHONY: test test-programs test-unit test-kernels test-end-to-end
+test-programs: all $(TEST_PROGRAMS)
+
+RUN_CATCH = $(TEST_ENVIRONMENT) $(BUILD)/tests/$(1) $(CATCH_FLAGS)
+RUN_PYTEST = $(TEST_ENVIRONMENT) $(PYTHON) -m pytest tests/end_to_end $(PYTEST_FLAGS)
+
+# One suite at a time even under -j, because some tests measure time.
+test: test-programs
+	$(call RUN_CATCH,unit)
+	$(call RUN_CATCH,kernels)
+	$(RUN_PYTEST)
+
+test-unit test-kernels: test-%: $(BUILD)/tests/%
+	$(call RUN_CATCH,$*)
+
+test-end-to-end: test-programs
+	$(RUN_PYTEST)

@@ -1,11 +1,8 @@
 # CUDA build rules, included when nvcc is found.
-CUDA_HOME ?= $(abspath $(dir $(realpath $(NVCC)))..)
 # Machine code for each; the last also ships as PTX, which newer GPUs compile at start.
 CUDA_ARCHS ?= 80 90
 GENCODE := $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
            -gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
-CUDA_CPPFLAGS := -isystem $(CUDA_HOME)/include
-CUDA_LIBS := -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lnccl -lcublasLt -lcudart_static -lrt
 
 $(BUILD)/obj/runtime/backend/cuda/%.o: YOKE_CPPFLAGS += $(CUDA_CPPFLAGS)
 

@@ -1,0 +1,11 @@
+# The CPU tests again, in other builds. Each has a folder inside $(BUILD).
+ADDRESS_SANITIZER := -g1 -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all \
+  -D_GLIBCXX_ASSERTIONS
+variant = $(MAKE) BUILD=$(BUILD)/$(1) NVCC= OPTIMIZE=-O1 CXXFLAGS='$(2)'
+.PHONY: test-asan test-asan-unit test-tsan
+
+test-asan test-asan-unit:
+	@+$(call variant,asan,$(ADDRESS_SANITIZER)) $(subst -asan,,$@)
+
+test-tsan:
+	@+$(call variant,tsan,-g1 -fsanitize=thread) test-unit test-kernels
