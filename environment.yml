@@ -1,0 +1,32 @@
+# Everything that the build needs, without root: see docs/building.md.
+name: yoke
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - gxx_linux-64=14
+  - sysroot_linux-64=2.28
+  - make
+  - pkg-config
+  - openmpi=5
+  - libhwloc
+  - libxml2-devel
+  - zlib
+  - yaml-cpp
+  - nlohmann_json
+  - cli11
+  - libboost-headers
+  - libcurl
+  - fmt
+  - spdlog>=1.17
+  - pcre2
+  - libutf8proc
+  - libhwy
+  - catch2=3
+  # Without these the build is CPU-only. The version must not be newer than the driver's.
+  - cuda-version=13.0
+  - cuda-nvcc
+  - cuda-cudart-dev
+  - libcublas-dev
+  - cuda-nvtx-dev
+  - nccl>=2.22.3
