@@ -1,0 +1,177 @@
+#include "runtime/cli/batch_output.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "runtime/base/log.h"
+#include "runtime/cli/batch_record.h"
+#include "runtime/cli/commands.h"
+#include "runtime/serve/request_fields.h"
+
+namespace yoke {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kStateFormat = 1;
+
+// FNV-1a. Stored digests must mean the same in every release, which rules out std::hash.
+class Digest {
+ public:
+  void add(std::string_view text) {
+    for (const unsigned char byte : text) add_byte(byte);
+    add_byte('\n');
+  }
+  [[nodiscard]] std::string hex() const { return fmt::format("{:016x}", state_); }
+
+ private:
+  void add_byte(unsigned char byte) { state_ = (state_ ^ byte) * 0x100000001b3ULL; }
+
+  std::uint64_t state_ = 0xcbf29ce484222325ULL;
+};
+
+// The weights, and the files beside them that also decide the text.
+std::string model_digest(const ModelInfo& model) {
+  Digest digest;
+  digest.add(model.identity);
+  for (const char* name :
+       {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}) {
+    digest.add(fs::exists(model.folder / name) ? read_file(model.folder / name, kMaxJsonBytes) : "");
+  }
+  return digest.hex();
+}
+
+}  // namespace
+
+BatchOutput::BatchOutput(const Settings& settings, LineReader& input, Progress& progress)
+    : path_(settings.generate.output), sampling_(settings.sampling) {
+  check_destination(settings.generate);
+  if (input.can_rewind()) survey(input, progress);
+  // An empty file may stand beside the state of the job that it replaced, and has nothing to keep anyway.
+  if (settings.generate.resume && file_ && fs::file_size(path_) > 0) {
+    read_state();
+    skip_finished(input, progress);
+  }
+  if (!sampling_.seed) sampling_.seed = random_seed();
+}
+
+void BatchOutput::check_destination(const GenerateOptions& options) {
+  if (path_ == "-" || path_ == "/dev/stdout") path_.clear();
+  std::error_code unreadable;
+  const fs::file_status status = fs::status(path_, unreadable);
+  is_stream_ = path_.empty() || fs::is_other(status);
+  if (is_stream_ && options.resume) throw InputError("--resume needs a regular file as --output");
+  if (is_stream_) return;
+  if (fs::is_directory(status)) throw InputError(fmt::format("{} is a folder, not a file", path_.string()));
+  if (fs::equivalent(path_, options.input == "-" ? "/dev/stdin" : options.input, unreadable)) {
+    throw InputError(fmt::format("{} is both the input and the output", path_.string()));
+  }
+  if (fs::exists(status) && !options.resume && !options.overwrite) {
+    throw InputError(
+        fmt::format("{} exists; give --resume to finish it, or --overwrite to replace it", path_.string()));
+  }
+  if (::access((fs::absolute(path_).parent_path() / ".").c_str(), W_OK) != 0) {
+    throw InputError(fmt::format("cannot write to the folder of {}: {}", path_.string(), errno_text()));
+  }
+  if (fs::exists(status)) open_locked(0);
+}
+
+void BatchOutput::open_locked(int flags) {
+  file_ = FileDescriptor(::open(path_.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC | flags, 0666));
+  if (!file_) throw InputError(fmt::format("cannot write {}: {}", path_.string(), errno_text()));
+  // Some cluster file systems have no locks, so only a lock that is held is an obstacle.
+  if (!is_stream_ && ::flock(file_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    throw InputError(fmt::format("another job is writing {}", path_.string()));
+  }
+}
+
+void BatchOutput::survey(LineReader& input, Progress& progress) {
+  Digest digest;
+  while (const auto line = input.next()) {
+    digest.add(line->text);
+    ++input_lines_;
+    progress.advance();
+  }
+  input_digest_ = digest.hex();
+  input.rewind();
+}
+
+void BatchOutput::refuse_resume(std::string_view reason) const {
+  throw InputError(fmt::format("cannot resume {}: {}. Give another --output, or --overwrite to start again",
+                               path_.string(), reason));
+}
+
+void BatchOutput::read_state() {
+  const std::string name = state_path().string();
+  if (!fs::exists(name)) refuse_resume(name + ", which says what the job was, is missing");
+  const Json state = read_json_object(name);
+  try {
+    if (state.at("format") != kStateFormat) refuse_resume(name + " comes from a newer release of Yoke");
+    const auto digest = state.at("input").get<std::string>();
+    if (digest.empty() || input_digest_.empty()) refuse_resume("input from a pipe cannot be checked for changes");
+    if (digest != input_digest_) refuse_resume("the input has changed");
+    const Json& sampling = state.at("sampling");
+    if (!sampling_.seed) sampling_.seed = sampling.at("seed").get<std::uint64_t>();
+    if (sampling_json(sampling_) != sampling) {
+      refuse_resume("the sampling settings have changed from " + dump_json(sampling));
+    }
+    resumed_model_ = state.at("model").get<std::string>();
+  } catch (const Json::exception&) {
+    refuse_resume(name + " is damaged");
+  }
+}
+
+void BatchOutput::skip_finished(LineReader& input, Progress& progress) {
+  std::ifstream records(path_, std::ios::binary);
+  if (!records) refuse_resume(errno_text());
+  // A last line without its newline was cut short, and is done again.
+  for (std::string text; std::getline(records, text) && !records.eof();) {
+    const Json record = parse_json(text, fmt::format("{}:{}", path_.string(), resumed_.records + 1), text.size());
+    const Json* id = find_member(record, "id");
+    const auto line = input.next();
+    if (!line || id == nullptr || dump_json(*id) != record_id(*line, resumed_.records)) {
+      refuse_resume(fmt::format("its line {} does not answer the input's next request", resumed_.records + 1));
+    }
+    ++resumed_.records;
+    resumed_.errors += record.contains("error") ? 1 : 0;
+    kept_bytes_ += std::ssize(text) + 1;
+    progress.advance();
+  }
+  if (records.bad()) refuse_resume(errno_text());
+}
+
+void BatchOutput::start(const ModelInfo& model) {
+  if (path_.empty()) return;
+  if (!file_) open_locked(is_stream_ ? 0 : O_CREAT | (fs::is_symlink(path_) ? 0 : O_EXCL));
+  if (is_stream_) return;
+  const std::string digest = model_digest(model);
+  if (resumed_model_ && *resumed_model_ != digest) refuse_resume("the model has changed");
+  // Truncation comes first: another job's records must never stand beside this job's state.
+  if (::ftruncate(file_.get(), kept_bytes_) != 0) {
+    throw RunError(fmt::format("cannot write {}: {}", path_.string(), errno_text()));
+  }
+  finish();
+  if (resumed_model_) return log::info("resuming after {} of {} requests", resumed_.records, input_lines_);
+  const Json state{
+      {"format", kStateFormat}, {"input", input_digest_}, {"model", digest}, {"sampling", sampling_json(sampling_)}};
+  replace_file(state_path(), dump_json(state) + "\n");
+}
+
+void BatchOutput::write(std::string_view records) {
+  if (path_.empty()) return print_result(records);
+  if (!file_.write_all(records)) throw RunError(fmt::format("cannot write {}: {}", path_.string(), errno_text()));
+}
+
+void BatchOutput::finish() {
+  if (!is_stream_ && ::fdatasync(file_.get()) != 0) {
+    throw RunError(fmt::format("cannot write {}: {}", path_.string(), errno_text()));
+  }
+}
+
+}  // namespace yoke

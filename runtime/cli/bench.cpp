@@ -1,0 +1,152 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "runtime/base/log.h"
+#include "runtime/cli/bench_load.h"
+#include "runtime/cli/bench_steps.h"
+#include "runtime/cli/commands.h"
+
+namespace yoke {
+namespace {
+
+double rounded(double value) { return std::round(value * 1e3) / 1e3; }
+
+// Greedy unless the user asks otherwise, whatever the model's own defaults are, and nothing ends a sequence early.
+SamplingOptions bench_sampling(SamplingOptions sampling) {
+  sampling.temperature = sampling.temperature.value_or(sampling.top_p || sampling.top_k || sampling.min_p ? 1 : 0);
+  sampling.top_p = sampling.top_p.value_or(1);
+  sampling.top_k = sampling.top_k.value_or(0);
+  sampling.min_p = sampling.min_p.value_or(0);
+  sampling.repetition_penalty = sampling.repetition_penalty.value_or(1);
+  sampling.stop.clear();
+  sampling.stop_token_ids.clear();
+  sampling.ignore_eos = true;
+  return sampling;
+}
+
+EngineOptions with_room_for(EngineOptions options, int sequences) {
+  options.max_num_seqs = std::max(options.max_num_seqs, sequences);
+  options.max_num_batched_tokens = std::max(options.max_num_batched_tokens, sequences);
+  return options;
+}
+
+// What this rank must read in one step: its weights, and the keys and values that attention may see.
+double step_bytes(const ModelInfo& info, int batch, double context) {
+  double visible = 0;
+  for (const int window : info.config.windows) visible += window > 0 ? std::min<double>(window, context) : context;
+  const double token_bytes = static_cast<double>(info.footprint.kv_page) / kPageTokens;
+  return static_cast<double>(info.footprint.weights_read_per_step) + batch * visible / info.config.layers * token_bytes;
+}
+
+void bench_steps(Job& job, const Settings& settings) {
+  BenchOptions cases = settings.bench;
+  if (cases.decode.empty() && cases.prefill.empty()) cases.decode = {{1, 256}};
+  EngineOptions options = settings.engine;
+  options.prefill_first = true;
+  for (const DecodeCase shape : cases.decode) options = with_room_for(options, shape.batch);
+  if (job.rank() != 0) return void(follow(job, options));
+
+  Engine engine(job, options);
+  StepTimer timer(job, engine, bench_sampling(settings.sampling));
+  for (const DecodeCase shape : cases.decode) timer.check(shape);
+  for (const int tokens : cases.prefill) timer.check_prefill(tokens);
+  const double bandwidth = job.backend().measure_read_bandwidth();
+  const int sharers = job.on_cuda() ? job.ranks_on_device() : 1;
+  log::info("{} reads {:.1f} GB/s", engine.info().device_name, bandwidth / 1e9);
+
+  if (!settings.json) print_result("phase    batch  context         ms    tokens/s  ceiling\n");
+  const auto report = [&](std::string_view phase, int batch, int context, StepTime time) {
+    const double tokens_per_second = (phase == "decode" ? batch : context) / time.milliseconds * 1e3;
+    const double bytes = step_bytes(engine.info(), batch, time.context) * sharers;
+    const double fraction = bytes / (time.milliseconds / 1e3) / bandwidth;
+    const Json row{{"gpu", engine.info().device_name},
+                   {"model", settings.engine.model},
+                   {"ranks", job.size()},
+                   {"phase", phase},
+                   {"batch", batch},
+                   {"context", context},
+                   {"ms", rounded(time.milliseconds)},
+                   {"tokens_per_s", rounded(tokens_per_second)},
+                   {"ceiling_fraction", rounded(fraction)},
+                   {"mean_context", time.context},
+                   {"step_bytes", std::llround(bytes)},
+                   {"read_gb_per_s", rounded(bandwidth / 1e9)}};
+    print_result(settings.json ? dump_json(row) + "\n"
+                               : fmt::format("{:<8}{:>6}{:>9}{:>11.3f}{:>12.1f}{:>9.3f}\n", phase, batch, context,
+                                             time.milliseconds, tokens_per_second, fraction));
+  };
+  for (const DecodeCase shape : cases.decode) report("decode", shape.batch, shape.context, timer.decode(shape));
+  for (const int tokens : cases.prefill) report("prefill", 1, tokens, timer.prefill(tokens));
+  engine.close();
+}
+
+void report_load(const Settings& settings, const std::string& model, const LoadRunner& runner) {
+  const BenchOptions& options = settings.bench;
+  const LoadResult result = measure_load(options, bench_sampling(settings.sampling), runner);
+  const Json row{{"model", model},
+                 {"phase", options.url.empty() ? "offline" : "http"},
+                 {"requests", result.requests},
+                 {"concurrency", result.concurrency},
+                 {"prefix_len", options.prefix_len},
+                 {"input_len", options.input_len},
+                 {"output_len", options.output_len},
+                 {"cached_tokens", rounded(result.cached_tokens)},
+                 {"seconds", rounded(result.seconds)},
+                 {"tokens_per_s", rounded(result.tokens_per_second)},
+                 {"ttft_p50_ms", rounded(result.first_token_p50)},
+                 {"ttft_p99_ms", rounded(result.first_token_p99)},
+                 {"itl_p50_ms", rounded(result.between_tokens_p50)},
+                 {"itl_p99_ms", rounded(result.between_tokens_p99)}};
+  if (settings.json) return print_result(dump_json(row) + "\n");
+  print_result(
+      fmt::format("{} requests, {} at once, in {:.2f} s\n"
+                  "throughput           {:.1f} generated tokens/s\n"
+                  "time to first token  p50 {:.2f} ms, p99 {:.2f} ms\n"
+                  "between tokens       p50 {:.2f} ms, p99 {:.2f} ms\n",
+                  result.requests, result.concurrency, result.seconds, result.tokens_per_second, result.first_token_p50,
+                  result.first_token_p99, result.between_tokens_p50, result.between_tokens_p99));
+}
+
+void bench_engine_load(Job& job, const Settings& settings) {
+  const EngineOptions options = with_room_for(settings.engine, concurrency_of(settings.bench));
+  if (job.rank() != 0) return void(follow(job, options));
+  Engine engine(job, options);
+  const int length = settings.bench.prefix_len + settings.bench.input_len + settings.bench.output_len;
+  if (length > engine.info().max_model_len) {
+    throw InputError(
+        fmt::format("a request has {} tokens, but max_model_len is {}", length, engine.info().max_model_len));
+  }
+  report_load(settings, options.model, engine_runner(job, engine));
+  engine.close();
+}
+
+void bench_server(Job& job, const Settings& settings) {
+  if (job.size() > 1) throw InputError("bench --url is a client: run it without a launcher");
+  std::string model;
+  const LoadRunner runner = http_runner(job, settings, model);
+  report_load(settings, model, runner);
+}
+
+}  // namespace
+
+int run_bench(Job& job, const Settings& settings) {
+  const BenchOptions& options = settings.bench;
+  const BenchOptions defaults;
+  const bool is_load = !options.url.empty() || options.num_prompts || options.max_concurrency ||
+                       options.prefix_len != defaults.prefix_len || options.input_len != defaults.input_len ||
+                       options.output_len != defaults.output_len;
+  if (is_load && (!options.decode.empty() || !options.prefill.empty())) {
+    throw InputError("--decode and --prefill time single steps, and do not go with the settings of a load");
+  }
+  try {
+    (!is_load ? bench_steps : options.url.empty() ? bench_engine_load : bench_server)(job, settings);
+  } catch (const Interrupted&) {
+    return status_after_signal(job.stop_signal());
+  }
+  return 0;
+}
+
+}  // namespace yoke

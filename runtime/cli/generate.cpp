@@ -1,0 +1,106 @@
+#include <mutex>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "runtime/base/log.h"
+#include "runtime/cli/batch_job.h"
+#include "runtime/cli/commands.h"
+#include "runtime/serve/request_fields.h"
+
+namespace yoke {
+namespace {
+
+Json chat_messages(const GenerateOptions& options, const std::string& turn) {
+  Json messages = Json::array();
+  if (!options.system_prompt.empty()) messages.push_back({{"role", "system"}, {"content", options.system_prompt}});
+  messages.push_back({{"role", "user"}, {"content", turn}});
+  return messages;
+}
+
+std::string as_json_lines(const GenerateOptions& options) {
+  std::string lines;
+  for (const std::string& prompt : options.prompts) lines += dump_json({{"prompt", prompt}}) + "\n";
+  for (const std::string& turn : options.chats) lines += dump_json({{"messages", chat_messages(options, turn)}}) + "\n";
+  return lines;
+}
+
+// Replies that are generated together and printed one after the other, each as it arrives.
+class Transcript {
+ public:
+  // `heading` is printed before the reply.
+  Listener add(std::string heading) {
+    replies_.push_back({std::move(heading)});
+    return [this, index = replies_.size() - 1](Event&& event) {
+      const std::lock_guard lock(mutex_);
+      Reply& reply = replies_[index];
+      reply.unprinted += event.text;
+      reply.finished = event.finish == FinishReason::stop || event.finish == FinishReason::length;
+    };
+  }
+
+  std::string take() {
+    const std::lock_guard lock(mutex_);
+    std::string text;
+    for (; current_ < replies_.size(); ++current_) {
+      text += std::exchange(replies_[current_].unprinted, {});
+      if (!replies_[current_].finished) break;
+      text += current_ + 1 < replies_.size() ? "\n\n" : "\n";
+    }
+    return text;
+  }
+
+ private:
+  struct Reply {
+    std::string unprinted;
+    bool finished = false;
+  };
+
+  std::mutex mutex_;
+  std::vector<Reply> replies_;
+  std::size_t current_ = 0;
+};
+
+int print_replies(Job& job, const Settings& settings) {
+  const GenerateOptions& options = settings.generate;
+  Transcript transcript;
+  Engine engine(job, settings.engine);
+
+  const std::uint64_t seed = settings.sampling.seed.value_or(random_seed());
+  const bool several = options.prompts.size() + options.chats.size() > 1;
+  std::vector<Request> requests;
+  const auto add = [&](Prompt prompt, const std::string& heading) {
+    requests.push_back({std::move(prompt), settings.sampling, transcript.add(several ? heading : "")});
+    requests.back().sampling.seed = seed_of_request(seed, requests.size() - 1);
+  };
+  for (const std::string& prompt : options.prompts) add(engine.text_prompt(prompt), prompt);
+  for (const std::string& turn : options.chats) add(engine.chat_prompt(chat_messages(options, turn)), turn + "\n");
+  if (settings.sampling.temperature.value_or(engine.info().defaults.temperature.value_or(1)) > 0) {
+    log_seed(settings, seed);
+  }
+
+  const auto start = std::chrono::steady_clock::now();
+  engine.submit(std::move(requests));
+  bool done = false;
+  while (!done && job.stop_signal() == 0) {
+    done = engine.drain_for(std::chrono::milliseconds(20));
+    print_result(transcript.take());
+  }
+  if (!done) print_result("\n");
+  const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  const std::uint64_t tokens = engine.stats().generated_tokens;
+  log::info("{} tokens in {:.2f} s, {:.1f} tokens/s", tokens, seconds, static_cast<double>(tokens) / seconds);
+  engine.close();
+  return done ? 0 : status_after_signal(job.stop_signal());
+}
+
+}  // namespace
+
+int run_generate(Job& job, const Settings& settings) {
+  if (job.rank() != 0) return follow(job, settings.engine);
+  const GenerateOptions& options = settings.generate;
+  if (!options.input.empty()) return run_batch(job, settings, LineReader::open(options.input));
+  if (settings.json || !options.output.empty()) return run_batch(job, settings, LineReader(as_json_lines(options)));
+  return print_replies(job, settings);
+}
+
+}  // namespace yoke

@@ -1,0 +1,36 @@
+#include <csignal>
+#include <string>
+#include <vector>
+
+#include "runtime/cli/commands.h"
+
+namespace {
+
+int run_command(yoke::Job& job, const yoke::Settings& settings) {
+  if (!settings.reply.empty()) {
+    if (job.rank() == 0) yoke::print_result(settings.reply);
+    return 0;
+  }
+  switch (settings.command) {
+    case yoke::Command::generate:
+      return run_generate(job, settings);
+    case yoke::Command::bench:
+      return run_bench(job, settings);
+    default:
+      throw yoke::InputError("this command is not in this build");
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  // A reader that has left must be an error that all ranks hear of, not the silent death of one.
+  std::signal(SIGPIPE, SIG_IGN);
+  yoke::Settings settings;
+  return yoke::run_job(
+      [&] {
+        settings = yoke::read_settings(std::vector<std::string>(argv + 1, argv + argc));
+        return settings.job;
+      },
+      [&](yoke::Job& job) { return run_command(job, settings); });
+}

@@ -1,0 +1,223 @@
+#include "runtime/cli/settings.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "runtime/base/error.h"
+#include "runtime/base/file.h"
+#include "runtime/base/nearest_name.h"
+#include "runtime/cli/config_file.h"
+#include "runtime/cli/help.h"
+#include "runtime/cli/setting_table.h"
+
+namespace yoke {
+namespace {
+
+constexpr const char* kDefaultModel = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+struct Assignment {
+  const Setting* setting;
+  SettingValue value;
+};
+
+struct CommandLine {
+  std::vector<Assignment> assignments;
+  std::optional<std::filesystem::path> config;
+  std::string reply;
+};
+
+struct Found {
+  const Setting* setting = nullptr;
+  const SettingGroup* group = nullptr;
+};
+
+// Dashes and underscores are alike, in flags and in keys.
+std::string with_underscores(std::string_view name) {
+  std::string key(name);
+  std::ranges::replace(key, '-', '_');
+  return key;
+}
+
+Found find_setting(std::string_view name) {
+  const std::string key = with_underscores(name);
+  for (const SettingGroup& group : setting_groups()) {
+    const auto found = std::ranges::find(group.settings, key, &Setting::name);
+    if (found != group.settings.end()) return {&*found, &group};
+  }
+  return {};
+}
+
+bool takes(const SettingGroup& group, Command command) { return std::ranges::count(group.commands, command) > 0; }
+
+// Names that other tools have for something that Yoke gets another way.
+std::string advice_for_unknown(std::string_view name, std::optional<Command> flag_of_command) {
+  const std::string key = with_underscores(name);
+  if (key == "tensor_parallel_size" || key == "tp") {
+    return "the tensor-parallel size is the rank count (yokerun -np N) over pipeline_parallel_size";
+  }
+  std::vector<std::string_view> names;
+  for (const SettingGroup& group : setting_groups()) {
+    if (flag_of_command && !takes(group, *flag_of_command)) continue;
+    for (const Setting& setting : group.settings) names.push_back(setting.name);
+  }
+  if (flag_of_command) names.insert(names.end(), {"config", "help"});
+  const std::string_view nearest = nearest_name(key, names);
+  return fmt::format("did you mean {}?", flag_of_command ? flag_of(nearest) : std::string(nearest));
+}
+
+bool sets(const std::vector<Assignment>& assignments, const Setting* setting) {
+  return std::ranges::find(assignments, setting, &Assignment::setting) != assignments.end();
+}
+
+class FlagReader {
+ public:
+  FlagReader(std::span<const std::string> words, Command command) : words_(words), command_(command) {}
+
+  CommandLine read() {
+    while (!words_.empty() && line_.reply.empty()) {
+      const std::string word = take();
+      const std::size_t equals = word.find('=');
+      flag_ = word.substr(0, equals);
+      attached_ = equals == std::string::npos ? std::nullopt : std::optional(word.substr(equals + 1));
+      if (flag_ == "-h" || flag_ == "--help") {
+        line_.reply = command_help(command_);
+      } else if (flag_ == "--version") {
+        line_.reply = version_text();
+      } else if (flag_ == "-c" || flag_ == "--config") {
+        if (line_.config) throw InputError(fmt::format("{} is given twice", flag_));
+        line_.config = SettingValue{first_value(), flag_}.path();
+      } else if (flag_.starts_with('-')) {
+        read_setting();
+      } else {
+        throw InputError(
+            fmt::format("unexpected '{}': values follow a flag, and text with spaces needs quotes", excerpt(word)));
+      }
+    }
+    return std::move(line_);
+  }
+
+ private:
+  std::string take() {
+    const std::string& word = words_.front();
+    words_ = words_.subspan(1);
+    return word;
+  }
+
+  // A value may start with dashes, unless it is itself a flag.
+  std::string first_value() {
+    if (attached_) return *attached_;
+    if (words_.empty() || (words_[0].starts_with("--") && find_setting(words_[0].substr(2)).setting != nullptr)) {
+      throw InputError(fmt::format("{} needs a value", flag_));
+    }
+    return take();
+  }
+
+  void read_setting() {
+    const std::string name = flag_.substr(flag_.starts_with("--") ? 2 : 1);
+    const bool negated = name.starts_with("no-") && !attached_;
+    const Found found = find_setting(negated ? name.substr(3) : name);
+    const Setting* setting = found.setting;
+    if (setting == nullptr || !flag_.starts_with("--") || (negated && !setting->placeholder.empty())) {
+      throw InputError(fmt::format("unknown flag {}; {}", excerpt(flag_), advice_for_unknown(name, command_)));
+    }
+    if (!takes(*found.group, command_)) {
+      throw InputError(fmt::format("{} is a flag of `yoke {}`, not of `yoke {}`", flag_,
+                                   name_of(found.group->commands.front()), name_of(command_)));
+    }
+    if (setting->arity == Arity::one && sets(line_.assignments, setting)) {
+      throw InputError(fmt::format("{} is given twice", flag_of(setting->name)));
+    }
+    const auto assign = [&](std::string value) { line_.assignments.push_back({setting, {std::move(value), flag_}}); };
+    if (negated) return assign("false");
+    const bool stands_alone = setting->placeholder.empty() && (words_.empty() || !parse_boolean(words_[0]).has_value());
+    assign(stands_alone ? attached_.value_or("true") : first_value());
+    while (setting->arity == Arity::many && !words_.empty() && !words_[0].starts_with('-')) assign(take());
+  }
+
+  std::span<const std::string> words_;
+  Command command_;
+  std::string flag_;
+  std::optional<std::string> attached_;  // What follows the flag's "=".
+  CommandLine line_;
+};
+
+std::vector<Assignment> read_config(const std::filesystem::path& file) {
+  std::vector<Assignment> assignments;
+  std::vector<std::pair<const Setting*, int>> lines;
+  for (const ConfigEntry& entry : parse_config(read_file(file, kMaxConfigBytes), file.string())) {
+    const std::string place = fmt::format("{}:{}", file.string(), entry.line);
+    const Setting* setting = find_setting(entry.key).setting;
+    if (setting == nullptr) {
+      throw InputError(fmt::format("{}: unknown setting '{}'; {}", place, excerpt(entry.key),
+                                   advice_for_unknown(entry.key, std::nullopt)));
+    }
+    const std::string origin = fmt::format("{}: {}", place, setting->name);
+    for (const auto& [earlier, line] : lines) {
+      if (earlier == setting) throw InputError(fmt::format("{} is repeated; line {} sets it too", origin, line));
+    }
+    lines.emplace_back(setting, entry.line);
+    if (entry.is_list && setting->arity == Arity::one) throw InputError(origin + " takes one value, not a list");
+    for (const std::string& value : entry.values) assignments.push_back({setting, {value, origin, file.parent_path()}});
+  }
+  return assignments;
+}
+
+// Settings of one kind are alternatives, so a flag for one replaces all that the file has of that kind.
+std::string_view kind_of(std::string_view name) {
+  if (name == "prompts" || name == "chat" || name == "input") return "prompt";
+  return name == "overwrite" ? "resume" : name;
+}
+
+void check_generate(const GenerateOptions& options) {
+  const bool has_prompts = !options.prompts.empty() || !options.chats.empty();
+  if (has_prompts == !options.input.empty()) {
+    throw InputError(has_prompts ? "give either input or prompts, not both"
+                                 : "nothing to complete: give --prompt, --chat, --input, or a config with prompts");
+  }
+  if (!options.system_prompt.empty() && options.chats.empty()) throw InputError("system_prompt needs --chat");
+  if (options.resume && options.overwrite) throw InputError("give either --resume or --overwrite, not both");
+  if (options.resume && options.output.empty()) throw InputError("--resume needs --output");
+}
+
+}  // namespace
+
+Settings read_settings(std::span<const std::string> arguments) {
+  Settings settings;
+  if (arguments.empty()) throw InputError("a command is needed\n\n" + program_help());
+  const std::string& first = arguments.front();
+  if (first == "-h" || first == "--help" || first == "help") settings.reply = program_help();
+  if (first == "--version") settings.reply = version_text();
+  if (!settings.reply.empty()) return settings;
+
+  const auto* name = std::ranges::find(kCommandNames, first);
+  if (name == kCommandNames.end()) {
+    if (first.starts_with('-')) throw InputError("the command comes first\n\n" + program_help());
+    throw InputError(
+        fmt::format("unknown command '{}'; did you mean {}?", excerpt(first), nearest_name(first, kCommandNames)));
+  }
+  settings.command = static_cast<Command>(name - kCommandNames.begin());
+
+  const CommandLine line = FlagReader(arguments.subspan(1), settings.command).read();
+  settings.reply = line.reply;
+  if (!settings.reply.empty()) return settings;
+
+  if (const char* key = std::getenv("YOKE_API_KEY")) settings.server.api_key = key;
+  if (line.config) {
+    Settings overridden;  // A value that a flag replaces is still checked.
+    for (const Assignment& assignment : read_config(*line.config)) {
+      const bool replaced = std::ranges::any_of(line.assignments, [&](const Assignment& flag) {
+        return kind_of(flag.setting->name) == kind_of(assignment.setting->name);
+      });
+      assignment.setting->apply(replaced ? overridden : settings, assignment.value);
+    }
+  }
+  for (const auto& [setting, value] : line.assignments) setting->apply(settings, value);
+  if (settings.engine.model.empty()) settings.engine.model = kDefaultModel;
+  if (settings.server.served_model_name.empty()) settings.server.served_model_name = settings.engine.model;
+  if (settings.command == Command::generate) check_generate(settings.generate);
+  return settings;
+}
+
+}  // namespace yoke
