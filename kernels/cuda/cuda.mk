@@ -8,5 +8,5 @@ $(BUILD)/obj/runtime/backend/cuda/%.o: YOKE_CPPFLAGS += $(CUDA_CPPFLAGS)
 
 $(BUILD)/obj/%.cu.o: %.cu
 	@mkdir -p $(@D) && echo "NVCC $<"
-	@$(CCACHE) $(NVCC) -std=c++20 -O3 -I. $(GENCODE) -Xcompiler -fPIC,-fvisibility=hidden,-Wall $(NVCCFLAGS) \
+	@$(CCACHE) $(NVCC) -std=c++20 --expt-relaxed-constexpr -O3 -I. $(GENCODE) -Xcompiler -fPIC,-fvisibility=hidden,-Wall $(NVCCFLAGS) \
 	  -MMD -MP -MF $(@:.o=.d) -c $< -o $@

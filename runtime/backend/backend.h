@@ -110,12 +110,12 @@ class Backend {
   virtual void embed(const Matrix& table, const Norm& norm) = 0;
   // residual = what the previous stage sent; then the norm.
   virtual void receive_from_previous_stage(const Norm& norm) = 0;
-  // weights: query, key and value rows. Rotates, writes queries [rows, query_heads * head_dim] and caches the rest.
+  // weights: three parts, for queries, keys and values. Rotates, writes queries [rows, query_heads * head_dim] and caches the rest.
   virtual void project_qkv(const Matrix& weights, Tensor input, const Rotary& rotary, Tensor queries,
                            KvCache cache) = 0;
   // Causal attention, scaled by head_dim^-0.5. A token sees its last `window` positions, itself included; 0 is all.
   virtual void attend(Tensor queries, KvCache cache, int window, Tensor output) = 0;
-  // weights: gate rows, then up rows. output = silu(gate) * up.
+  // weights: two parts, gate and up. output = silu(gate) * up.
   virtual void project_gated(const Matrix& weights, Tensor input, Tensor output) = 0;
   // residual += the sum over tensor ranks of the projection and each rank's bias; then the norm.
   virtual void project_residual(const Matrix& weights, Tensor input, const Norm& norm) = 0;

@@ -1,0 +1,36 @@
+#pragma once
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/device.cuh"
+
+namespace yoke::cuda {
+
+// Stands for the maximum of no scores. It is finite, so that the difference of two such is not NaN.
+inline constexpr float kNoScore = -1e30F;
+
+// [2, kPageTokens, head_dim]: the keys, then the values.
+template <class T>
+__device__ inline const T* page_of(const AttentionArgs& args, int page, int kv_head, int head_dim) {
+  return static_cast<const T*>(args.cache) +
+         (static_cast<std::size_t>(page) * args.heads.kv_heads + kv_head) * 2 * kPageTokens * head_dim;
+}
+
+__device__ inline int kv_head_of(const HeadLayout& heads, int query_head) {
+  return (query_head + heads.group_offset) / heads.group_size;
+}
+
+__device__ inline int first_visible(const AttentionArgs& args, int position) {
+  return args.window > 0 ? max(position + 1 - args.window, 0) : 0;
+}
+
+// Over the four lanes that hold one row of a tensor-core result.
+__device__ inline float quad_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+__device__ inline float quad_sum(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
+}  // namespace yoke::cuda

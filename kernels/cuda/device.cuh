@@ -1,0 +1,194 @@
+#pragma once
+// Instructions and small helpers that the kernels share.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "kernels/cuda/launch.h"
+
+namespace yoke::cuda {
+
+inline constexpr unsigned kAllLanes = 0xffffffffU;
+
+template <class T>
+inline constexpr bool kIsHalf = std::is_same_v<T, __half>;
+
+// Calls body(T{}) with the element type that `dtype` names.
+template <class Body>
+void with_element(DType dtype, Body body) {
+  dtype == DType::float16 ? body(__half{}) : body(__nv_bfloat16{});
+}
+
+template <class... Parameters, class... Arguments>
+void start(const Launch& launch, void (*kernel)(Parameters...), dim3 grid, int threads, std::size_t shared_bytes,
+           Arguments... arguments) {
+  if (shared_bytes > 48 * 1024) {
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes));
+  } else if (static int carve = knob("K_CARVE", -1); carve >= 0) {
+    cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, carve);
+  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, launch.stream, &overlap, launch.overlap ? 1U : 0U};
+  cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+// Until this returns, a kernel may read only weights and the step's input, and may write nothing. At least one block
+// of every kernel must call it, so that a finished kernel implies that all before it have finished.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel starts once every block has called this or ended.
+__device__ inline void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// For short kernels, which let the one after them fetch its weights in the meantime.
+__device__ inline void release_next_and_wait() {
+  release_next_kernel();
+  wait_for_previous_kernel();
+}
+
+// A hint. Address and size are multiples of 16.
+__device__ inline void prefetch_to_l2([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+// For constant data that is read once.
+__device__ inline uint4 load_streaming(const uint4* address) {
+  uint4 value;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address));
+  return value;
+}
+
+// Copies 16 bytes to shared memory in the background, or writes zeros there if `valid` is false.
+__device__ inline void copy_async(void* shared, const void* global, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(shared))),
+               "l"(global), "r"(valid ? 16 : 0));
+}
+
+// Waits for the whole block's copy_async calls.
+__device__ inline void finish_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+// c[16, 8] += a[16, 16] * b[16, 8] on the tensor cores. With g = lane / 4 and t = lane % 4, and each word a pair along k:
+//   a = (g, 2t), (g + 8, 2t), (g, 2t + 8), (g + 8, 2t + 8);  b = (2t, g), (2t + 8, g);
+//   c = (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1).
+template <class T>
+__device__ inline void mma(float4& c, uint4 a, unsigned b0, unsigned b1) {
+  if constexpr (kIsHalf<T>) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+  }
+}
+
+// The same over 32 values of k, of which a lane brings any eight, the same for rows g and g + 8 and for column g.
+// A sum does not care about its order, so operands come straight from 16-byte loads.
+template <class T>
+__device__ inline void mma_vectors(float4& c, uint4 low_row, uint4 high_row, uint4 column) {
+  mma<T>(c, {low_row.x, high_row.x, low_row.y, high_row.y}, column.x, column.y);
+  mma<T>(c, {low_row.z, high_row.z, low_row.w, high_row.w}, column.z, column.w);
+}
+
+template <class T>
+using PairOf = std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>;
+
+template <class To, class From>
+__device__ inline To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(to));
+  return to;
+}
+
+template <class T>
+__device__ inline unsigned pack(float low, float high) {
+  if constexpr (kIsHalf<T>) {
+    return bits_as<unsigned>(__floats2half2_rn(low, high));
+  } else {
+    return bits_as<unsigned>(__floats2bfloat162_rn(low, high));
+  }
+}
+
+template <class T>
+__device__ inline float2 unpack(unsigned word) {
+  if constexpr (kIsHalf<T>) {
+    return __half22float2(bits_as<__half2>(word));
+  } else {
+    return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000U)};
+  }
+}
+
+// The values of one 16-byte vector of T.
+struct alignas(16) Eight {
+  float at[8];
+};
+
+template <class T>
+__device__ inline Eight unpack(uint4 vector) {
+  const float2 x = unpack<T>(vector.x), y = unpack<T>(vector.y), z = unpack<T>(vector.z), w = unpack<T>(vector.w);
+  return {{x.x, x.y, y.x, y.y, z.x, z.y, w.x, w.y}};
+}
+
+template <class T>
+__device__ inline uint4 pack(const Eight& values) {
+  const float* v = values.at;
+  return {pack<T>(v[0], v[1]), pack<T>(v[2], v[3]), pack<T>(v[4], v[5]), pack<T>(v[6], v[7])};
+}
+
+// `index` must be known at compile time, or the vector leaves its registers.
+__device__ inline unsigned word_of(uint4 vector, int index) {
+  return index == 0 ? vector.x : index == 1 ? vector.y : index == 2 ? vector.z : vector.w;
+}
+
+template <class T>
+__device__ inline T* row_of(const Rows& rows, int row) {
+  return reinterpret_cast<T*>(static_cast<std::uint16_t*>(rows.data) + static_cast<std::size_t>(row) * rows.stride);
+}
+
+__device__ inline float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ inline float warp_sum(float value) {
+  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
+// True, for the whole block, in the last of `blocks` to call it, which then sees what the others wrote before their
+// calls if it reads past L1. Leaves the counter at zero for the next launch.
+__device__ inline bool arrived_last(unsigned* counter, unsigned blocks) {
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    unsigned before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(counter), "r"(blocks - 1)
+                 : "memory");
+    last = before == blocks - 1;
+  }
+  return __syncthreads_or(last);
+}
+
+}  // namespace yoke::cuda

@@ -1,0 +1,36 @@
+#pragma once
+// Kernel launchers queue work and return. Launch errors are left for cudaGetLastError().
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <cstdlib>
+
+#include "kernels/dtype.h"
+
+namespace yoke::cuda {
+
+struct Launch {
+  cudaStream_t stream;
+  DType dtype;  // Of every `void*` of weights, activations or KV: bfloat16 or float16.
+  int multiprocessors;
+  bool overlap;  // The kernel may start while the kernel before it runs: programmatic dependent launch.
+};
+
+// One row of the ragged batch, as the kernels see it.
+struct RowInfo {
+  std::int32_t token;
+  std::int32_t position;
+  std::int32_t page;        // Where its key and value go; -1 in a row that only fills the batch bucket.
+  std::int32_t first_page;  // Of its sequence, in the step's page tables.
+};
+
+// A matrix of activations; rows lie `stride` elements apart.
+struct Rows {
+  void* data;
+  int count;
+  int stride;
+};
+
+inline int knob(const char* name, int fallback) { const char* v = std::getenv(name); return v ? std::atoi(v) : fallback; }
+
+}  // namespace yoke::cuda

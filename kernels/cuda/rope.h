@@ -1,0 +1,25 @@
+#pragma once
+#include "kernels/cuda/launch.h"
+#include "kernels/step.h"
+
+namespace yoke::cuda {
+
+inline constexpr int kMaxHeadDim = 256;
+
+// Where a row's query, key and value heads go, and how they are turned on the way.
+struct RopeArgs {
+  const RowInfo* rows;
+  HeadLayout heads;
+  const float* frequencies;  // [head_dim / 2]
+  float scale;
+  const float* query_norm;  // [head_dim], or null
+  const float* key_norm;
+  float epsilon;
+  Rows queries;
+  void* cache;  // [pages, kv_heads, 2, kPageTokens, head_dim]
+};
+
+// A row of `projected` holds the query heads from column 0, the key heads from `keys` and the value heads from `values`.
+void apply_rope(const Launch& launch, Rows projected, int keys, int values, const RopeArgs& rope);
+
+}  // namespace yoke::cuda

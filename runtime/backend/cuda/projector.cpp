@@ -1,0 +1,128 @@
+#include "runtime/backend/cuda/projector.h"
+
+#include <algorithm>
+
+#include "kernels/cuda/int4.h"
+#include "runtime/backend/cuda_footprint.h"
+#include "runtime/base/error.h"
+
+namespace yoke::cuda {
+namespace {
+
+// cuBLASLt takes a good part of a second over its first product, which this spends while the weights load.
+std::unique_ptr<Blas> start_blas(const Device& device, DType dtype) {
+  constexpr int kSize = 256;
+  constexpr std::size_t kElements = std::size_t{kSize} * kSize;
+  const Device::Scope scope(device);
+  auto blas = std::make_unique<Blas>();
+  const StreamHandle stream = make_stream();
+  const DeviceMemory memory = allocate_device(2 * kElements * size_of(dtype));
+  auto* operand = static_cast<std::uint16_t*>(memory.get());
+  check(cudaMemsetAsync(operand, 0, kElements * size_of(dtype), stream.get()), "starting cuBLASLt");
+  blas->project({stream.get(), dtype, 0, false}, {.values = operand, .rows = kSize, .columns = kSize},
+                {operand, kSize, kSize}, {operand + kElements, kSize, kSize}, false);
+  check(cudaStreamSynchronize(stream.get()), "starting cuBLASLt");
+  return blas;
+}
+
+bool is_one_skinny_launch(const DeviceMatrix& matrix, Rows input) {
+  return matrix.blocks.size() == 1 && input.count <= max_skinny_rows(matrix.blocks[0].weights);
+}
+
+Rows from_column(Rows rows, int column, bool wide) {
+  rows.data = static_cast<std::byte*>(rows.data) + static_cast<std::size_t>(column) * (wide ? 4 : 2);
+  return rows;
+}
+
+}  // namespace
+
+Projector::Projector(const Device& device, Stream& stream, const LocalShape& shape)
+    : stream_(stream),
+      max_rows_(shape.limits.rows),
+      projected_(stream.allocate_zeroed(size_of(shape.dtype) * max_rows_ * widest_projection(shape))),
+      starting_blas_(std::async(std::launch::async, start_blas, std::cref(device), shape.dtype)) {}
+
+void Projector::admit(const DeviceMatrix& matrix) {
+  for (const WeightBlock& block : matrix.blocks) {
+    if (block.weights.is_int4() && !dequantized_) {
+      dequantized_ = allocate_device(kDequantizedBytes);
+      partial_sums_ = allocate_device(kInt4TiledScratchBytes);
+    }
+    if (block.input_of_column != nullptr && block.weights.columns > gathered_columns_) {
+      gathered_columns_ = block.weights.columns;
+      gathered_ = allocate_device(size_of(stream_.dtype()) * max_rows_ * gathered_columns_);
+    }
+  }
+}
+
+void Projector::finish_starting() {
+  if (starting_blas_.valid()) blas_ = starting_blas_.get();
+}
+
+Rows Projector::input_for(const WeightBlock& block, Rows input) {
+  if (block.input_of_column == nullptr) return input;
+  const Rows gathered{gathered_.get(), input.count, block.weights.columns};
+  gather_columns(stream_.launch(), input, block.input_of_column, gathered);
+  return gathered;
+}
+
+void Projector::project_block(const WeightBlock& block, Rows input, Rows output, bool wide) {
+  const Weights& weights = block.weights;
+  if (weights.rows == 0) return;
+  input = input_for(block, input);
+  output = from_column(output, block.first_output, wide);
+  if (input.count <= max_skinny_rows(weights)) {
+    wide ? project_skinny_logits(stream_.launch(), weights, input, static_cast<float*>(output.data), output.stride)
+         : project_skinny(stream_.launch(), weights, input, output);
+  } else if (!weights.is_int4()) {
+    blas_->project(stream_.launch(), weights, input, output, wide);
+  } else if (input.count <= kMaxInt4TiledRows && !wide) {
+    project_int4_tiled(stream_.launch(), weights, input, output, static_cast<float*>(partial_sums_.get()));
+  } else {
+    constexpr int kTile = 256;
+    const int slab = static_cast<int>(kDequantizedBytes / 2 / weights.columns) / kTile * kTile;
+    for (int first = 0; first < weights.rows; first += slab) {
+      Weights part = weights;
+      part.rows = std::min(slab, weights.rows - first);
+      part.values = static_cast<const std::byte*>(weights.values) + static_cast<std::size_t>(first) * weights.columns / 2;
+      part.groups += static_cast<std::size_t>(first) * weights.group_count();
+      dequantize(stream_.launch(), part, dequantized_.get());
+      part.values = dequantized_.get();
+      part.groups = nullptr;
+      if (weights.bias != nullptr) part.bias = static_cast<const std::uint16_t*>(weights.bias) + first;
+      blas_->project(stream_.launch(), part, input, from_column(output, first, wide), wide);
+    }
+  }
+}
+
+Rows Projector::project(const DeviceMatrix& matrix, Rows input, int stride) {
+  const Rows output{projected_.get(), input.count, stride};
+  for (const WeightBlock& block : matrix.blocks) project_block(block, input, output, false);
+  return output;
+}
+
+void Projector::project_qkv(const DeviceMatrix& matrix, Rows input, const RopeArgs& rope) {
+  if (is_one_skinny_launch(matrix, input) && can_fuse_rope(rope)) {
+    const Rows ordered = input_for(matrix.blocks[0], input);
+    project_skinny_qkv(stream_.launch(), matrix.blocks[0].weights, ordered, rope);
+    return;
+  }
+  const Rows projected = project(matrix, input, matrix.outputs);
+  apply_rope(stream_.launch(), projected, matrix.part_outputs.at(1), matrix.part_outputs.at(2), rope);
+}
+
+void Projector::project_gated(const DeviceMatrix& matrix, Rows input, Rows output) {
+  if (is_one_skinny_launch(matrix, input)) {
+    const Rows ordered = input_for(matrix.blocks[0], input);
+    project_skinny_gated(stream_.launch(), matrix.blocks[0].weights, ordered, output);
+    return;
+  }
+  const Rows projected = project(matrix, input, matrix.outputs);
+  apply_gate(stream_.launch(), projected, matrix.part_outputs.at(1), output);
+}
+
+void Projector::project_logits(const DeviceMatrix& head, Rows input, float* logits, int stride) {
+  for (const WeightBlock& block : head.blocks) project_block(block, input, {logits, input.count, stride}, true);
+}
+
+}  // namespace yoke::cuda

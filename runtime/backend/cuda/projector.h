@@ -1,0 +1,45 @@
+#pragma once
+#include <future>
+
+#include "runtime/backend/cuda/blas.h"
+#include "runtime/backend/cuda/device_matrix.h"
+#include "runtime/backend/cuda/stream.h"
+
+namespace yoke::cuda {
+
+// Picks the kernels for a projection, by the weights' layout and the number of rows.
+class Projector {
+ public:
+  Projector(const Device& device, Stream& stream, const LocalShape& shape);
+
+  // Takes the scratch that this matrix will need.
+  void admit(const DeviceMatrix& matrix);
+  // Before the first step.
+  void finish_starting();
+
+  // The result lasts until the next call.
+  Rows project(const DeviceMatrix& matrix, Rows input, int stride);
+  void project_qkv(const DeviceMatrix& matrix, Rows input, const RopeArgs& rope);
+  void project_gated(const DeviceMatrix& matrix, Rows input, Rows output);
+  // logits: [input.count, stride]
+  void project_logits(const DeviceMatrix& head, Rows input, float* logits, int stride);
+
+  // [rows, hidden], for an update that does not come from a projection. It too lasts until the next call.
+  [[nodiscard]] void* scratch() const { return projected_.get(); }
+
+ private:
+  Rows input_for(const WeightBlock& block, Rows input);
+  void project_block(const WeightBlock& block, Rows input, Rows output, bool wide);
+
+  Stream& stream_;
+  int max_rows_;
+  DeviceMemory projected_;
+  DeviceMemory dequantized_;
+  DeviceMemory partial_sums_;
+  DeviceMemory gathered_;
+  int gathered_columns_ = 0;
+  std::future<std::unique_ptr<Blas>> starting_blas_;
+  std::unique_ptr<Blas> blas_;
+};
+
+}  // namespace yoke::cuda

@@ -1,0 +1,152 @@
+#include "runtime/backend/cuda/step_input.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <stdexcept>
+
+namespace yoke::cuda {
+namespace {
+
+constexpr int kMaxSplits = 32;
+constexpr std::size_t kAlignment = 16;
+
+// Padding rows cost little beside the weights, and each bucket costs a capture.
+int bucket_for(int rows) {
+  if (rows <= 16) return static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)));
+  return round_up(rows, rows <= 128 ? 16 : 32);
+}
+
+// Lays arrays end to end. With no host buffer it only counts.
+struct Packer {
+  std::byte* host;
+  std::byte* device;
+  std::size_t used = 0;
+
+  // Entries past the values are zero.
+  template <class Entry>
+  const Entry* add(const std::vector<Entry>& values, std::size_t entries) {
+    const std::size_t filled = values.size() * sizeof(Entry);
+    const std::size_t bytes = round_up(entries * sizeof(Entry), kAlignment);
+    if (host != nullptr) {
+      std::ranges::copy(std::as_bytes(std::span(values)), host + used);
+      std::memset(host + used + filled, 0, bytes - filled);
+    }
+    used += bytes;
+    return reinterpret_cast<const Entry*>(device + used - bytes);
+  }
+};
+
+}  // namespace
+
+StepRing::StepRing(const Device& device, Stream& stream, const LocalShape& shape)
+    : stream_(stream),
+      limits_(shape.limits),
+      parts_to_fill_(std::max(1, knob("K_AFILL", 2) * device.properties().multiProcessorCount / decode_blocks_per_part(shape.heads))),
+      device_capacity_(sizeof(SampleHeader) + limits_.rows * (sizeof(RowInfo) + sizeof(SequenceSpan)) +
+                       limits_.sequences * (sizeof(SampleRequest) + sizeof(std::int32_t) * ceil_div(limits_.context, kPageTokens)) +
+                       max_decode_parts() * sizeof(DecodePart) + kMaxStepEdits * sizeof(LogitEdit) + 8 * kAlignment),
+      device_input_(allocate_device(device_capacity_)),
+      results_(allocate_pinned(slots_.size() * limits_.sequences * sizeof(Sample))) {}
+
+Sample* StepRing::results_of(std::size_t step) const {
+  return static_cast<Sample*>(results_.get()) + step % slots_.size() * limits_.sequences;
+}
+
+void StepRing::describe_rows(const StepPlan& plan, int padded_rows) {
+  rows_.assign(padded_rows, {.page = -1});
+  for (const SequenceSpan& sequence : plan.sequences) {
+    for (int i = 0; i < sequence.rows; ++i) {
+      const int position = sequence.context - sequence.rows + i;
+      rows_[sequence.first_row + i] = {plan.tokens[sequence.first_row + i], position,
+                                       plan.pages[sequence.first_page + position / kPageTokens], sequence.first_page};
+    }
+  }
+}
+
+// Contexts are cut into parts of about equal length, so that one long sequence among short ones delays no one.
+void StepRing::divide_attention(const StepPlan& plan) {
+  static const int kMinPartTokens = knob("K_APAGES", 8) * kPageTokens;
+  std::int64_t decode_tokens = 0;
+  for (const SequenceSpan& sequence : plan.sequences) decode_tokens += sequence.rows == 1 ? sequence.context : 0;
+  const auto part_tokens = static_cast<int>(ceil_div<std::int64_t>(decode_tokens, parts_to_fill_));
+
+  parts_.clear();
+  tiles_.clear();
+  for (const SequenceSpan& sequence : plan.sequences) {
+    if (sequence.rows == 1) {
+      const int useful = std::min(ceil_div(sequence.context, kMinPartTokens), knob("K_ASPLITS", kMaxSplits));
+      const auto splits = static_cast<std::int16_t>(std::clamp((sequence.context + part_tokens / 2) / part_tokens, 1, useful));
+      for (std::int16_t split = 0; split < splits; ++split) {
+        parts_.push_back({sequence.first_row, sequence.context, sequence.first_page, split, splits});
+      }
+      continue;
+    }
+    for (int first = 0; first < sequence.rows; first += kPrefillTileRows) {
+      const int rows = std::min(kPrefillTileRows, sequence.rows - first);
+      tiles_.push_back({sequence.first_row + first, rows, sequence.context - sequence.rows + first + rows, sequence.first_page});
+    }
+  }
+  std::ranges::sort(tiles_, std::greater{}, &SequenceSpan::context);
+}
+
+StepView StepRing::begin(const StepPlan& plan) {
+  StepView view{.rows = static_cast<int>(plan.tokens.size()), .requests = static_cast<int>(plan.requests.size())};
+  const auto sequences = static_cast<int>(plan.sequences.size());
+  if (view.rows == 0 || view.rows > limits_.rows || std::max(sequences, view.requests) > limits_.sequences ||
+      begun_ - collected_ == slots_.size()) {
+    throw std::logic_error("a step is outside its limits");
+  }
+  divide_attention(plan);
+  view.decode_parts = static_cast<int>(parts_.size());
+  view.prefill_tiles = static_cast<int>(tiles_.size());
+  view.is_decode = tiles_.empty() && view.requests <= view.rows;
+  if (view.is_decode) {
+    view.rows = view.requests = std::min({bucket_for(view.rows), limits_.rows, limits_.sequences});
+    view.decode_parts = decode_part_capacity(view.rows);
+  }
+  describe_rows(plan, view.rows);
+
+  std::vector<SampleHeader> header{{static_cast<int>(plan.requests.size()), nullptr, results_of(begun_)}};
+  const auto pack = [&](void* host) {
+    Packer packer{static_cast<std::byte*>(host), static_cast<std::byte*>(device_input_.get())};
+    view.header = packer.add(header, 1);
+    view.row_infos = packer.add(rows_, view.rows);
+    view.sample_requests = packer.add(plan.requests, view.requests);
+    view.parts = packer.add(parts_, view.decode_parts);
+    view.tiles = packer.add(tiles_, view.prefill_tiles);
+    view.pages = packer.add(plan.pages, plan.pages.size());
+    header[0].edits = packer.add(plan.edits, plan.edits.size());
+    return packer.used;
+  };
+  const std::size_t bytes = pack(nullptr);
+  if (bytes > device_capacity_) throw std::logic_error("a step's page tables or edits are outside their limits");
+  Slot& slot = slots_.at(begun_ % slots_.size());
+  if (bytes > slot.input_capacity) {
+    stream_.drain();  // Freeing pinned memory waits for the device, with no deadline.
+    slot.input_capacity = std::max<std::size_t>(2 * bytes, 256 << 10);
+    slot.input = allocate_pinned(slot.input_capacity);
+  }
+  pack(slot.input.get());
+  check(cudaMemcpyAsync(device_input_.get(), slot.input.get(), bytes, cudaMemcpyHostToDevice, stream_.handle()),
+        "uploading a step");
+  return view;
+}
+
+void StepRing::finish(int samples) {
+  check(cudaGetLastError(), "launching a step's kernels");
+  Slot& slot = slots_.at(begun_++ % slots_.size());
+  slot.samples = samples;
+  check(cudaEventRecord(slot.done.get(), stream_.handle()), "queueing a step");
+}
+
+bool StepRing::oldest_finished() const { return stream_.has_passed(slots_.at(collected_ % slots_.size()).done); }
+
+std::vector<Sample> StepRing::collect() {
+  const Slot& slot = slots_.at(collected_ % slots_.size());
+  stream_.wait(slot.done);
+  const Sample* results = results_of(collected_++);
+  return {results, results + slot.samples};
+}
+
+}  // namespace yoke::cuda

@@ -1,0 +1,69 @@
+#pragma once
+// Turns a plan into what the kernels read, and brings it to the device in one copy.
+#include <array>
+#include <vector>
+
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/sample.h"
+#include "runtime/backend/backend.h"
+#include "runtime/backend/cuda/stream.h"
+
+namespace yoke::cuda {
+
+// A step's launch shapes and device addresses. For a decode step they depend on the bucket alone.
+struct StepView {
+  bool is_decode;  // Then `rows` is the batch bucket.
+  int rows;
+  int requests;
+  int decode_parts;
+  int prefill_tiles;
+  const SampleHeader* header;
+  const RowInfo* row_infos;
+  const SampleRequest* sample_requests;
+  const DecodePart* parts;
+  const SequenceSpan* tiles;
+  const std::int32_t* pages;
+};
+
+// A ring of steps in flight, each with pinned memory for its input and its samples.
+class StepRing {
+ public:
+  StepRing(const Device& device, Stream& stream, const LocalShape& shape);
+
+  [[nodiscard]] int max_decode_parts() const { return decode_part_capacity(limits_.sequences); }
+
+  // Queues the copy of the plan. finish() follows the step's kernels.
+  StepView begin(const StepPlan& plan);
+  void finish(int samples);
+
+  [[nodiscard]] bool oldest_finished() const;
+  std::vector<Sample> collect();
+
+ private:
+  struct Slot {
+    PinnedMemory input;
+    std::size_t input_capacity = 0;
+    Event done = make_event();
+    int samples = 0;
+  };
+
+  [[nodiscard]] int decode_part_capacity(int sequences) const { return sequences + parts_to_fill_; }
+  [[nodiscard]] Sample* results_of(std::size_t step) const;
+  void describe_rows(const StepPlan& plan, int padded_rows);
+  void divide_attention(const StepPlan& plan);
+
+  Stream& stream_;
+  StepLimits limits_;
+  int parts_to_fill_;  // The decode parts that occupy the whole card once.
+  std::size_t device_capacity_;
+  DeviceMemory device_input_;
+  PinnedMemory results_;
+  std::array<Slot, kMaxStepsInFlight> slots_;
+  std::size_t begun_ = 0;
+  std::size_t collected_ = 0;
+  std::vector<RowInfo> rows_;
+  std::vector<DecodePart> parts_;
+  std::vector<SequenceSpan> tiles_;
+};
+
+}  // namespace yoke::cuda

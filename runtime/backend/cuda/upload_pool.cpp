@@ -1,0 +1,86 @@
+#include "runtime/backend/cuda/upload_pool.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <chrono>
+
+namespace yoke::cuda {
+namespace {
+
+constexpr std::size_t kMaxHostBytes = std::size_t{1} << 30;
+
+std::size_t thread_limit() {
+  cpu_set_t allowed{};
+  sched_getaffinity(0, sizeof(allowed), &allowed);
+  return knob("K_LOADERS", std::clamp(CPU_COUNT(&allowed), 4, 16));
+}
+
+}  // namespace
+
+void UploadPool::Lane::wait() const {
+  check(cudaGetLastError(), "uploading weights");
+  check(cudaStreamSynchronize(launch.stream), "uploading weights");
+}
+
+UploadPool::UploadPool(const Device& device, DType dtype, Progress& progress)
+    : device_(device), dtype_(dtype), progress_(progress) {}
+
+UploadPool::~UploadPool() {
+  const std::scoped_lock lock(mutex_);
+  stopping_ = true;
+  changed_.notify_all();
+}
+
+void UploadPool::add(Task task, std::size_t host_bytes) {
+  const std::scoped_lock lock(mutex_);
+  queue_.push_back({std::move(task), host_bytes});
+  if (threads_.size() < std::min(queue_.size() + running_, thread_limit())) threads_.emplace_back([this] { work(); });
+  changed_.notify_one();
+}
+
+void UploadPool::finish() {
+  std::unique_lock lock(mutex_);
+  const auto done = [&] { return failure_ || (queue_.empty() && running_ == 0); };
+  while (!changed_.wait_for(lock, std::chrono::milliseconds(20), done)) progress_.throw_if_failed();
+  if (failure_) std::rethrow_exception(failure_);
+}
+
+void UploadPool::work() {
+  const Device::Scope scope(device_);
+  try {
+    run_tasks();
+  } catch (...) {
+    const std::scoped_lock lock(mutex_);
+    if (!failure_) failure_ = std::current_exception();
+    stopping_ = true;
+    changed_.notify_all();
+  }
+}
+
+void UploadPool::run_tasks() {
+  const PinnedMemory staging = allocate_pinned(kStagingBytes);
+  const StreamHandle stream = make_stream();
+  const Lane lane{{stream.get(), dtype_, 0, false}, static_cast<std::byte*>(staging.get())};
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [&] {
+      return stopping_ || (!queue_.empty() && (host_bytes_ == 0 || host_bytes_ + queue_.front().host_bytes <= kMaxHostBytes));
+    });
+    if (stopping_) return;
+    const Queued next = std::move(queue_.front());
+    queue_.pop_front();
+    ++running_;
+    host_bytes_ += next.host_bytes;
+    lock.unlock();
+    next.task(lane);
+    lane.wait();
+    progress_.advance();
+    lock.lock();
+    --running_;
+    host_bytes_ -= next.host_bytes;
+    if (next.host_bytes > 0 || queue_.empty()) changed_.notify_all();
+  }
+}
+
+}  // namespace yoke::cuda
