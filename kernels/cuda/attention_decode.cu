@@ -48,10 +48,15 @@ struct WarpAttention {
       values[i % 4][i / 4] = __ldcg(page + (kPageTokens + min(token_of(i % 4), end - 1)) * kRowVectors + i / 4 * 8 + g);
     }
 
-    float4 products[2] = {};
+    // The heads fill only rows 0 to 7, so rows 8 to 15 carry the second half of each query vector.
+    float4 first[2] = {}, second[2] = {};
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) mma_vectors<T>(products[i % 2], query[i / 2], uint4{}, keys[i % 2][i / 2]);
-    float scores[4] = {products[0].x, products[0].y, products[1].x, products[1].y};
+    for (int i = 0; i < kDim / 16; ++i) {
+      const uint4 key = keys[i % 2][i / 2];
+      mma<T>(first[i % 2], query[i / 2], key.x, key.y);
+      mma<T>(second[i % 2], query[i / 2], key.z, key.w);
+    }
+    float scores[4] = {first[0].x + second[0].z, first[0].y + second[0].w, first[1].x + second[1].z, first[1].y + second[1].w};
     float new_top = top;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -125,7 +130,10 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 2) decode_kernel(AttentionArgs
   WarpAttention<T, kDim> attention;
   const auto* query = reinterpret_cast<const uint4*>(row_of<T>(args.queries, part.row) + (first_head + lane / 4) * kDim);
 #pragma unroll
-  for (int i = 0; i < kDim / 32; ++i) attention.query[i] = lane / 4 < heads ? query[i * 4 + lane % 4] : uint4{};
+  for (int i = 0; i < kDim / 32; ++i) {
+    const uint4 vector = lane / 4 < heads ? query[i * 4 + lane % 4] : uint4{};
+    attention.query[i] = {vector.x, vector.z, vector.y, vector.w};
+  }
 #pragma unroll 1
   for (; index < end; index += warps) {
     const int next_page = index + warps < end ? table[index + warps] : 0;

@@ -11,39 +11,51 @@ namespace {
 
 constexpr int kChunkBytes = 256;  // Of one weight row: what a warp takes at a time.
 
-// One warp's 16 rows of one chunk, in registers.
-template <class T>
+// One warp's 16 rows of one chunk, and the inputs that they meet. `inputs` is a lane's row of each tile of eight.
+template <class T, int kTiles>
 struct DenseChunk {
+  static constexpr int kRowTiles = kTiles;
   static constexpr int kColumns = kChunkBytes / 2;
-  uint4 low[4], high[4];
+  static constexpr int kRegisters = kTiles == 1 ? 64 : 96;
+  uint4 low[4], high[4], input[kTiles][4];
 
-  __device__ void load(const Weights& weights, int2 rows, int column) {
-    const auto* first = static_cast<const uint4*>(weights.values) + column / 8 + threadIdx.x % 4;
+  __device__ void load_weights(const Weights& weights, int2 rows, int column) {
+    const auto* values = static_cast<const uint4*>(weights.values);
+    const unsigned row_vectors = weights.columns / 8, vector = static_cast<unsigned>(column) / 8 + threadIdx.x % 4;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      low[i] = load_streaming(first + static_cast<unsigned>(rows.x * (weights.columns / 8)) + 4 * i);
-      high[i] = load_streaming(first + static_cast<unsigned>(rows.y * (weights.columns / 8)) + 4 * i);
+      low[i] = load_streaming(values + (rows.x * row_vectors + vector) + 4 * i);
+      high[i] = load_streaming(values + (rows.y * row_vectors + vector) + 4 * i);
     }
   }
 
-  template <int kTiles>
-  __device__ void multiply(const Weights&, const uint4* const (&inputs)[kTiles], int column, float4 (&sums)[kTiles]) {
+  __device__ static const uint4* lane_input(Rows inputs, int tile, int column) {
+    const unsigned row = min(tile * 8 + static_cast<int>(threadIdx.x % 32 / 4), inputs.count - 1);
+    return static_cast<const uint4*>(inputs.data) + (row * inputs.stride + column) / 8;
+  }
+
+  __device__ void load_inputs(const Weights&, Rows inputs, int column) {
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) input[i / 4][i % 4] = (lane_input(inputs, i / 4, column) + threadIdx.x % 4)[i % 4 * 4];
+  }
+
+  __device__ void multiply(const Weights&, Rows, int, float4 (&sums)[kTiles]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        mma_vectors<T>(sums[tile], low[i], high[i], inputs[tile][column / 8 + threadIdx.x % 4 + 4 * i]);
-      }
+      for (int tile = 0; tile < kTiles; ++tile) mma_vectors<T>(sums[tile], low[i], high[i], input[tile][i]);
     }
   }
 };
 
 template <class T>
 struct Int4Chunk {
+  static constexpr int kRowTiles = 1;
   static constexpr int kColumns = kChunkBytes * 2;
+  static constexpr int kRegisters = 80;
   CodeRun low[4], high[4];
 
-  __device__ void load(const Weights& weights, int2 rows, int column) {
+  __device__ void load_weights(const Weights& weights, int2 rows, int column) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (column + 128 * i >= weights.columns) break;
@@ -52,14 +64,21 @@ struct Int4Chunk {
     }
   }
 
-  __device__ void multiply(const Weights& weights, const uint4* const (&inputs)[1], int column, float4 (&sums)[1]) {
+  // Only as far as L1: they would not fit in registers.
+  __device__ void load_inputs(const Weights& weights, Rows inputs, int column) {
+    column = min(column + static_cast<int>(threadIdx.x % 32) * 16, weights.columns - 1);
+#pragma unroll 1
+    for (int row = 0; row < inputs.count; ++row) asm volatile("prefetch.global.L1 [%0];" ::"l"(row_of<T>(inputs, row) + column));
+  }
+
+  __device__ void multiply(const Weights& weights, Rows inputs, int column, float4 (&sums)[1]) {
+    const uint4* input = DenseChunk<T, 1>::lane_input(inputs, 0, column) + threadIdx.x % 4 * 4;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (column + 128 * i >= weights.columns) break;
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
-        mma_vectors<T>(sums[0], low[i].template expand<T>(word), high[i].template expand<T>(word),
-                       inputs[0][column / 8 + 16 * i + threadIdx.x % 4 * 4 + word]);
+        mma_vectors<T>(sums[0], low[i].template expand<T>(word), high[i].template expand<T>(word), input[16 * i + word]);
       }
     }
   }
@@ -137,27 +156,32 @@ struct Pacing {
   int release_round;    // When the next kernel may start to fetch its own weights.
 };
 
-// A round is one chunk for each warp. kTiles * 8 input rows at most.
-template <class T, class Chunk, int kTiles, class Epilogue>
-__global__ void __maxnreg__(kTiles > 1 ? 96 : sizeof(Chunk) > 128 ? 80 : 64)
-    skinny_kernel(Weights weights, Rows input, Epilogue epilogue, Pacing pacing) {
+// A round is one chunk for each warp.
+template <class T, class Chunk, class Epilogue>
+__global__ void __maxnreg__(Chunk::kRegisters) skinny_kernel(Weights weights, Rows input, Epilogue epilogue, Pacing pacing) {
+  constexpr int kTiles = Chunk::kRowTiles;
   extern __shared__ float2 partials[];  // [warps, kTiles * 8 input rows, 8 pairs]
   __shared__ typename Epilogue::Prepared prepared[kTiles * 64];
   __shared__ float2 biases[8];
-  const int warp = threadIdx.x / 32, warps = blockDim.x / 32, g = threadIdx.x % 32 / 4;
+  // The shuffle tells the compiler that what follows from `warp` needs no per-lane registers.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), warps = blockDim.x / 32, g = threadIdx.x % 32 / 4;
   const int2 runs = epilogue.runs();
   const int2 rows{runs.x + g, runs.y + g};
   const int round_columns = warps * Chunk::kColumns;
 
   Chunk chunk;
   int column = warp * Chunk::kColumns;
-  if (column < weights.columns) chunk.load(weights, rows, column);
+  if (column < weights.columns) chunk.load_weights(weights, rows, column);
   const auto prefetch = [&](int first_round, int rounds) {
     const int begin = first_round * round_columns, count = min(rounds * round_columns, weights.columns - begin);
-    if (threadIdx.x >= 16 || count <= 0) return;
-    const std::size_t row = threadIdx.x < 8 ? runs.x + threadIdx.x : runs.y + threadIdx.x - 8;
-    prefetch_to_l2(static_cast<const char*>(weights.values) + (row * weights.columns + begin) * kChunkBytes / Chunk::kColumns,
-                   count * kChunkBytes / Chunk::kColumns);
+    if (count <= 0) return;
+#pragma unroll 1
+    for (int i = warp; i < 16; i += warps) {
+      const std::size_t first = static_cast<std::size_t>(i < 8 ? runs.x + i : runs.y + i - 8) * weights.columns + begin;
+      if (threadIdx.x % 32 != 0) continue;
+      prefetch_to_l2(static_cast<const char*>(weights.values) + first * kChunkBytes / Chunk::kColumns,
+                     count * kChunkBytes / Chunk::kColumns);
+    }
   };
   prefetch(1, pacing.prefetch_rounds);
   const bool stores = threadIdx.x < input.count * 8;
@@ -166,20 +190,20 @@ __global__ void __maxnreg__(kTiles > 1 ? 96 : sizeof(Chunk) > 128 ? 80 : 64)
     const auto* bias = static_cast<const T*>(weights.bias);
     biases[threadIdx.x] = bias != nullptr ? float2{bias[runs.x + threadIdx.x], bias[runs.y + threadIdx.x]} : float2{};
   }
-  const uint4* inputs[kTiles];
-#pragma unroll
-  for (int tile = 0; tile < kTiles; ++tile) inputs[tile] = row_of<uint4>(input, min(tile * 8 + g, input.count - 1));
   if (pacing.release_round < 0) release_next_kernel();
   wait_for_previous_kernel();
 
+  if (column < weights.columns) chunk.load_inputs(weights, input, column);
   float4 sums[kTiles] = {};
 #pragma unroll 1
   for (int round = 0; column < weights.columns; ++round) {
     if (round == pacing.release_round && warp == 0) release_next_kernel();
     if (pacing.running) prefetch(round + 1 + pacing.prefetch_rounds, 1);
-    chunk.multiply(weights, inputs, column, sums);
+    chunk.multiply(weights, input, column, sums);
     column += round_columns;
-    if (column < weights.columns) chunk.load(weights, rows, column);
+    if (column >= weights.columns) break;
+    chunk.load_weights(weights, rows, column);
+    chunk.load_inputs(weights, input, column);
   }
 
 #pragma unroll
@@ -199,8 +223,9 @@ __global__ void __maxnreg__(kTiles > 1 ? 96 : sizeof(Chunk) > 128 ? 80 : 64)
   epilogue.store(prepared[threadIdx.x], threadIdx.x / 8, threadIdx.x % 8, total);
 }
 
-template <class T, class Chunk, int kTiles, class Epilogue>
+template <class T, class Chunk, class Epilogue>
 void start_skinny(const Launch& launch, const Weights& weights, Rows input, Epilogue epilogue) {
+  constexpr int kTiles = Chunk::kRowTiles;
   static const int k_warps = knob("K_WARPS", 8), k_few = knob("K_FEW", 16), k_lead = knob("K_LEAD", 1), k_many = knob("K_MANY", 0),
                    k_mb = knob("K_MB", 16), k_run = knob("K_RUN", 1), k_mlead = knob("K_MLEAD", 1);
   const int blocks = weights.rows / 16;
@@ -212,18 +237,18 @@ void start_skinny(const Launch& launch, const Weights& weights, Rows input, Epil
   const int ahead = std::max(0, ((k_mb << 20) + round_bytes / 2) / round_bytes - 1);
   const int lead = many ? k_mlead : k_lead;
   const Pacing pacing{ahead, k_run && ahead > 0, lead >= 100 ? -1 : std::max(rounds - lead, 0)};
-  start(launch, skinny_kernel<T, Chunk, kTiles, Epilogue>, blocks, warps * 32, warps * kTiles * 64 * sizeof(float2),
+  start(launch, skinny_kernel<T, Chunk, Epilogue>, blocks, warps * 32, warps * kTiles * 64 * sizeof(float2),
         weights, input, epilogue, pacing);
 }
 
 template <class T, class Epilogue>
 void project(const Launch& launch, const Weights& weights, Rows input, Epilogue epilogue) {
   if (weights.is_int4()) {
-    start_skinny<T, Int4Chunk<T>, 1>(launch, weights, input, epilogue);
+    start_skinny<T, Int4Chunk<T>>(launch, weights, input, epilogue);
   } else if (input.count <= 8) {
-    start_skinny<T, DenseChunk<T>, 1>(launch, weights, input, epilogue);
+    start_skinny<T, DenseChunk<T, 1>>(launch, weights, input, epilogue);
   } else {
-    start_skinny<T, DenseChunk<T>, 2>(launch, weights, input, epilogue);
+    start_skinny<T, DenseChunk<T, 2>>(launch, weights, input, epilogue);
   }
 }
 
