@@ -8,6 +8,7 @@
 #include "runtime/cli/bench_load.h"
 #include "runtime/cli/bench_steps.h"
 #include "runtime/cli/commands.h"
+#include "runtime/devices/choice.h"
 
 namespace yoke {
 namespace {
@@ -54,7 +55,7 @@ void bench_steps(Job& job, const Settings& settings) {
   for (const DecodeCase shape : cases.decode) timer.check(shape);
   for (const int tokens : cases.prefill) timer.check_prefill(tokens);
   const double bandwidth = job.backend().measure_read_bandwidth();
-  const int sharers = job.on_cuda() ? job.ranks_on_device() : 1;
+  const int sharers = job.on_cuda() ? job.device().ranks_on_device : 1;
   log::info("{} reads {:.1f} GB/s", engine.info().device_name, bandwidth / 1e9);
 
   if (!settings.json) print_result("phase    batch  context         ms    tokens/s  ceiling\n");

@@ -14,6 +14,8 @@ int run_command(yoke::Job& job, const yoke::Settings& settings) {
   switch (settings.command) {
     case yoke::Command::generate:
       return run_generate(job, settings);
+    case yoke::Command::serve:
+      return run_serve(job, settings);
     case yoke::Command::bench:
       return run_bench(job, settings);
     default:

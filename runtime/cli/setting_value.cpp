@@ -1,7 +1,6 @@
 #include "runtime/cli/setting_value.h"
 
 #include <fmt/core.h>
-#include <utf8proc.h>
 
 #include <algorithm>
 #include <array>
@@ -11,15 +10,11 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/nearest_name.h"
+#include "runtime/base/strings.h"
+#include "runtime/text/utf8.h"
 
 namespace yoke {
 namespace {
-
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return lower;
-}
 
 template <class Number>
 std::optional<Number> parse_number(std::string_view text) {
@@ -34,7 +29,7 @@ bool is_unbounded(double most) { return most == std::numeric_limits<float>::max(
 }  // namespace
 
 std::optional<bool> parse_boolean(std::string_view text) {
-  const std::string word = lower_case(text);
+  const std::string word = lower_case(std::string(text));
   if (word == "true" || word == "yes" || word == "on" || word == "y" || word == "1") return true;
   if (word == "false" || word == "no" || word == "off" || word == "n" || word == "0") return false;
   return std::nullopt;
@@ -45,8 +40,7 @@ void SettingValue::refuse(std::string_view wanted) const {
 }
 
 std::string SettingValue::text() const {
-  if (utf8proc_decompose(reinterpret_cast<const utf8proc_uint8_t*>(typed.data()), std::ssize(typed), nullptr, 0,
-                         utf8proc_option_t{}) < 0) {
+  if (utf8::valid_prefix(typed) != typed.size()) {
     throw InputError(fmt::format("{} is not UTF-8 text", origin));
   }
   return typed;

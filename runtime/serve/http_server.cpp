@@ -1,0 +1,345 @@
+#include "runtime/serve/http_server.h"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <atomic>
+#include <boost/asio/executor_work_guard.hpp>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/string_body.hpp>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "runtime/base/error.h"
+
+namespace yoke {
+namespace {
+
+namespace asio = boost::asio;
+namespace http = boost::beast::http;
+using asio::ip::tcp;
+using boost::system::error_code;
+using Clock = std::chrono::steady_clock;
+
+constexpr int kWorkers = 4;
+constexpr std::uint32_t kMaxHeaderBytes = 32 << 10;
+// Of bytes that arrive ahead of their turn, and of chunk headers and trailers.
+constexpr std::size_t kMaxUnparsedBytes = 1 << 20;
+// A client that falls this far behind its stream is dropped.
+constexpr std::size_t kMaxBacklogBytes = std::size_t{64} << 20;
+
+struct Shared {
+  ServerOptions options;
+  HttpHandler handler;
+  std::atomic<int> unanswered = 0;
+  std::array<char, 1 << 16> read_buffer{};
+  asio::io_context io{1};
+  asio::io_context workers;
+};
+
+std::string_view view_of(boost::beast::string_view text) { return {text.data(), text.size()}; }
+
+// Reads all the time, also while it answers, which is how it sees at once that a client has left.
+class Connection final : public HttpResponder, public std::enable_shared_from_this<Connection> {
+ public:
+  Connection(Shared& shared, tcp::socket socket) : shared_(shared), socket_(std::move(socket)), timer_(shared.io) {}
+
+  void start() {
+    error_code ignored;
+    socket_.set_option(tcp::no_delay(true), ignored);
+    socket_.set_option(tcp::socket::keep_alive(true), ignored);
+    socket_.non_blocking(true, ignored);
+    expect_request();
+    read();
+    watch();
+  }
+
+  void reply(int status, std::string_view content_type, std::string_view body) override {
+    complete();
+    write(head(status, content_type, fmt::format("Content-Length: {}\r\n", body.size())).append(is_head_ ? "" : body));
+  }
+
+  void start_stream(std::string_view content_type) override {
+    // HTTP/1.0, which proxies still speak, has no chunks: the stream ends with the connection.
+    keep_alive_ = keep_alive_ && chunked_;
+    write(head(200, content_type,
+               fmt::format("Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n{}",
+                           chunked_ ? "Transfer-Encoding: chunked\r\n" : "")));
+  }
+
+  void send(std::string_view bytes) override {
+    if (backlog_.size() > kMaxBacklogBytes) return close();
+    if (!bytes.empty()) write(chunked_ ? fmt::format("{:x}\r\n{}\r\n", bytes.size(), bytes) : std::string(bytes));
+  }
+
+  void end_stream() override {
+    complete();
+    write(chunked_ ? "0\r\n\r\n" : "");
+  }
+
+  [[nodiscard]] bool client_gone() const override { return state_ == State::closed; }
+
+  void on_client_gone(std::function<void()> callback) override {
+    if (client_gone()) return callback();
+    on_gone_ = std::move(callback);
+  }
+
+  void post(std::function<void()> task) override { asio::post(shared_.io, std::move(task)); }
+  void offload(std::function<void()> task) override { asio::post(shared_.workers, std::move(task)); }
+
+ private:
+  enum class State : std::uint8_t {
+    reading,
+    answering,
+    flushing,
+    lingering,  // Closing with bytes unread would reset the connection, and the client could lose its answer.
+    closed,
+  };
+
+  void expect_request() {
+    state_ = State::reading;
+    last_progress_ = Clock::now();
+    parser_.emplace();
+    parser_->header_limit(kMaxHeaderBytes);
+    parser_->body_limit(static_cast<std::uint64_t>(shared_.options.max_request_bytes));
+    is_head_ = false;
+    parse();
+  }
+
+  void read() {
+    socket_.async_wait(tcp::socket::wait_read, [this, self = shared_from_this()](error_code error) {
+      const std::size_t count = error ? 0 : socket_.read_some(asio::buffer(shared_.read_buffer), error);
+      if (error && error != asio::error::would_block) return close();
+      if (state_ == State::reading || keep_alive_) unparsed_.append(shared_.read_buffer.data(), count);
+      if (state_ == State::reading) parse();
+      if (unparsed_.size() > kMaxUnparsedBytes) return close();
+      read();
+    });
+  }
+
+  void parse() {
+    std::size_t used = 0;
+    error_code error;
+    while (used < unparsed_.size() && !parser_->is_done() && !error) {
+      const bool had_header = parser_->is_header_done();
+      used += parser_->put(asio::buffer(unparsed_) + used, error);
+      // Only the body counts as progress, so a header that trickles in runs out of time.
+      if (parser_->is_header_done()) last_progress_ = Clock::now();
+      if (!error && !had_header && !parser_->is_done() &&
+          boost::beast::iequals(parser_->get()[http::field::expect], "100-continue")) {
+        write("HTTP/1.1 100 Continue\r\n\r\n");
+      }
+    }
+    unparsed_.erase(0, used);
+    if (error && error != http::error::need_more) return refuse(error);
+    if (!parser_->is_done()) return;
+    auto message = parser_->release();
+    keep_alive_ = message.keep_alive();
+    chunked_ = message.version() >= 11;
+    is_head_ = message.method() == http::verb::head;
+    const std::string_view target = view_of(message.target());
+    dispatch({std::string(view_of(message.method_string())), std::string(target.substr(0, target.find('?'))),
+              std::string(view_of(message[http::field::authorization])), std::move(message.body())});
+  }
+
+  void refuse(error_code error) {
+    keep_alive_ = false;
+    unparsed_.clear();
+    if (error == http::error::body_limit) {
+      return dispatch({.fault_status = 413,
+                       .fault = fmt::format("the request body is over the limit of {} bytes (max_request_bytes)",
+                                            shared_.options.max_request_bytes)});
+    }
+    dispatch({.fault_status = error == http::error::header_limit ? 431 : 400,
+              .fault = "the request is not valid HTTP: " + error.message()});
+  }
+
+  void dispatch(HttpRequest request) {
+    parser_.reset();
+    state_ = State::answering;
+    ++shared_.unanswered;
+    shared_.handler(std::move(request), shared_from_this());
+  }
+
+  [[nodiscard]] std::string head(int status, std::string_view content_type, std::string_view more) const {
+    return fmt::format("HTTP/1.1 {} {}\r\nContent-Type: {}\r\nConnection: {}\r\n{}{}\r\n", status,
+                       view_of(http::obsolete_reason(static_cast<http::status>(status))), content_type,
+                       keep_alive_ ? "keep-alive" : "close", status == 401 ? "WWW-Authenticate: Bearer\r\n" : "", more);
+  }
+
+  void complete() {
+    if (state_ == State::answering) state_ = State::flushing;
+    on_gone_ = nullptr;
+  }
+
+  void write(const std::string& bytes) {
+    if (client_gone()) return;
+    backlog_ += bytes;
+    if (!is_writing_) write_some();
+  }
+
+  void write_some() {
+    if (written_ == writing_.size()) {
+      writing_ = std::exchange(backlog_, {});
+      written_ = 0;
+    }
+    is_writing_ = true;
+    last_progress_ = Clock::now();
+    socket_.async_write_some(asio::buffer(writing_) + written_,
+                             [this, self = shared_from_this()](error_code error, std::size_t count) {
+                               if (error || client_gone()) return close();
+                               written_ += count;
+                               if (written_ < writing_.size() || !backlog_.empty()) return write_some();
+                               is_writing_ = false;
+                               if (state_ == State::flushing) answered();
+                             });
+  }
+
+  void answered() {
+    --shared_.unanswered;
+    std::string().swap(writing_);
+    written_ = 0;
+    if (keep_alive_) return expect_request();
+    state_ = State::lingering;
+    error_code ignored;
+    socket_.shutdown(tcp::socket::shutdown_send, ignored);
+  }
+
+  // A client may wait for the model for any time. The limit is on how long we wait for the client.
+  void watch() {
+    const auto limit =
+        std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(shared_.options.client_timeout));
+    if (state_ == State::answering && !is_writing_) last_progress_ = Clock::now();
+    if (Clock::now() >= last_progress_ + limit) return close();
+    timer_.expires_at(last_progress_ + limit);
+    timer_.async_wait([this, self = shared_from_this()](error_code /*cancelled*/) {
+      if (!client_gone()) watch();
+    });
+  }
+
+  void close() {
+    if (state_ == State::answering || state_ == State::flushing) --shared_.unanswered;
+    state_ = State::closed;
+    error_code ignored;
+    socket_.close(ignored);
+    timer_.cancel();
+    if (on_gone_) std::exchange(on_gone_, nullptr)();
+  }
+
+  Shared& shared_;
+  tcp::socket socket_;
+  asio::steady_timer timer_;
+  State state_ = State::reading;
+  Clock::time_point last_progress_;
+  std::function<void()> on_gone_;
+
+  std::optional<http::request_parser<http::string_body>> parser_;
+  std::string unparsed_;
+  bool keep_alive_ = false;
+  bool chunked_ = false;
+  bool is_head_ = false;
+
+  std::string writing_;  // The socket is working on this, so it must not move.
+  std::size_t written_ = 0;
+  std::string backlog_;
+  bool is_writing_ = false;
+};
+
+}  // namespace
+
+struct HttpServer::Parts {
+  Shared shared;
+  tcp::acceptor acceptor{shared.io};
+  tcp::endpoint endpoint;
+  asio::steady_timer pause{shared.io};
+  std::vector<std::thread> threads;
+  std::mutex mutex;
+  std::exception_ptr failure;
+
+  void listen() {
+    const ServerOptions& options = shared.options;
+    try {
+      const auto found = tcp::resolver(shared.io).resolve(options.host, std::to_string(options.port),
+                                                          tcp::resolver::passive | tcp::resolver::numeric_service);
+      endpoint = found.begin()->endpoint();
+      // Of the addresses of "localhost", clients all try the IPv4 one.
+      for (const auto& entry : found) {
+        if (endpoint.address().is_v6() && entry.endpoint().address().is_v4()) endpoint = entry.endpoint();
+      }
+      acceptor.open(endpoint.protocol());
+      acceptor.set_option(tcp::acceptor::reuse_address(true));
+      acceptor.bind(endpoint);
+      acceptor.listen();
+      endpoint = acceptor.local_endpoint();
+    } catch (const boost::system::system_error& error) {
+      throw InputError(
+          fmt::format("cannot listen on {} port {}: {}", options.host, options.port, error.code().message()));
+    }
+  }
+
+  void accept() {
+    acceptor.async_accept([this](error_code error, tcp::socket socket) {
+      if (!error) {
+        std::make_shared<Connection>(shared, std::move(socket))->start();
+        return accept();
+      }
+      // Most likely out of descriptors. New clients wait in the kernel's queue until some have left.
+      pause.expires_after(std::chrono::milliseconds(50));
+      pause.async_wait([this](error_code /*cancelled*/) { accept(); });
+    });
+  }
+
+  void run_on_thread(asio::io_context& context) {
+    threads.emplace_back([this, &context] {
+      try {
+        const auto work = asio::make_work_guard(context);
+        context.run();
+      } catch (...) {
+        const std::lock_guard lock(mutex);
+        failure = std::current_exception();
+      }
+    });
+  }
+};
+
+HttpServer::HttpServer(const ServerOptions& options, HttpHandler handler) : parts_(std::make_unique<Parts>()) {
+  parts_->shared.options = options;
+  parts_->shared.handler = std::move(handler);
+  parts_->listen();
+  parts_->accept();
+  parts_->run_on_thread(parts_->shared.io);
+  for (int i = 0; i < kWorkers; ++i) parts_->run_on_thread(parts_->shared.workers);
+}
+
+HttpServer::~HttpServer() { stop(); }
+
+std::string HttpServer::url() const {
+  const auto address = parts_->endpoint.address();
+  return fmt::format("http://{}:{}", address.is_v6() ? "[" + address.to_string() + "]" : address.to_string(),
+                     parts_->endpoint.port());
+}
+
+bool HttpServer::on_loopback() const { return parts_->endpoint.address().is_loopback(); }
+
+bool HttpServer::idle() const { return parts_->shared.unanswered == 0; }
+
+void HttpServer::throw_if_failed() const {
+  const std::lock_guard lock(parts_->mutex);
+  if (parts_->failure) std::rethrow_exception(parts_->failure);
+}
+
+void HttpServer::stop() {
+  parts_->shared.workers.stop();
+  parts_->shared.io.stop();
+  for (std::thread& thread : parts_->threads) thread.join();
+  parts_->threads.clear();
+}
+
+}  // namespace yoke
