@@ -25,7 +25,7 @@ include $(wildcard tests/*/*.mk)
 .PHONY: test test-programs test-unit test-kernels test-end-to-end
 test-programs: all $(TEST_PROGRAMS)
 
-RUN_CATCH = $(TEST_ENVIRONMENT) $(BUILD)/tests/$(1) $(CATCH_FLAGS)
+RUN_CATCH = $(TEST_ENVIRONMENT) $(TEST_RUNNER) $(BUILD)/tests/$(1) $(CATCH_FLAGS)
 RUN_PYTEST = $(TEST_ENVIRONMENT) $(PYTHON) -m pytest tests/end_to_end $(PYTEST_FLAGS)
 
 # One suite at a time even under -j, because some tests measure time.

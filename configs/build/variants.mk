@@ -2,10 +2,13 @@
 ADDRESS_SANITIZER := -g1 -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all \
   -D_GLIBCXX_ASSERTIONS
 variant = $(MAKE) BUILD=$(BUILD)/$(1) NVCC= OPTIMIZE=-O1 CXXFLAGS='$(2)'
-.PHONY: test-asan test-asan-unit test-tsan
+.PHONY: test-asan test-asan-unit test-tsan test-aarch64
 
 test-asan test-asan-unit:
 	@+$(call variant,asan,$(ADDRESS_SANITIZER)) $(subst -asan,,$@)
 
 test-tsan:
 	@+$(call variant,tsan,-g1 -fsanitize=thread) test-unit test-kernels
+
+test-aarch64:
+	@+DEPS=$(DEPS) MAKE=$(MAKE) configs/build/aarch64 BUILD=$(BUILD)/aarch64 all test-unit test-kernels
