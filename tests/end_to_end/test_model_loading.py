@@ -1,0 +1,55 @@
+"""What users see of model folders: damage, end tokens and random weights. tests/unit/model has the full lists."""
+
+import json
+import math
+import shutil
+
+import pytest
+from checkpoints import shape, write_checkpoint, write_config
+from harness import generate, run_yoke
+
+REQUEST = {"prompt_token_ids": [3, 4, 5], "max_tokens": 8, "temperature": 1, "seed": 1}
+
+
+@pytest.fixture(scope="module")
+def intact(tmp_path_factory):
+    return write_checkpoint("qwen2", tmp_path_factory.mktemp("sharded"))
+
+
+@pytest.fixture
+def folder(intact, tmp_path):
+    return shutil.copytree(intact, tmp_path / "modèle à moi")
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda shard: shard.write_bytes(shard.read_bytes()[:-1]), "truncated"),
+        (lambda shard: shard.unlink(), "missing"),
+        (lambda shard: shard.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
+    ],
+)
+def test_a_damaged_shard_is_named_once_with_status_2(folder, damage, words):
+    shard = sorted(folder.glob("*.safetensors"))[1]
+    damage(shard)
+    result = run_yoke("generate", "--model", folder, "--input", "-", stdin=json.dumps(REQUEST), ranks=2, status=2)
+    assert [words in line for line in result.stderr.splitlines() if shard.name in line] == [True]
+    assert not result.stdout
+
+
+def test_every_end_token_stops_a_sequence(folder):
+    requests = [REQUEST, REQUEST | {"seed": 2}]
+    first, second = (record["token_ids"] for record in generate(folder, requests))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [first[2], second[4]]}))
+    records = generate(folder, requests)
+    assert [record["finish_reason"] for record in records] == ["stop", "stop"]
+    assert [record["token_ids"] for record in records] == [first[:3], second[:5]]
+
+
+@pytest.mark.parametrize("extra", [{}, {"quantization_config": {"quant_method": "awq"}}], ids=["dense", "int4"])
+def test_random_weights_stay_finite_through_80_layers_of_float16(tmp_path, device, extra):
+    write_config(tmp_path, shape("llama", 80, 256, (4, 2, 64), 512, 512, "float16", **extra))
+    (record,) = generate(tmp_path, [REQUEST], "--random-weights", "--kv-cache-tokens=512", device=device)
+    assert all(-15 < logprob < 0 for logprob in record["logprobs"])
+    # Activations that had died away would make all tokens equally likely.
+    assert max(abs(logprob + math.log(512)) for logprob in record["logprobs"]) > 0.1
