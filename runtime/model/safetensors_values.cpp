@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <cstring>
 
+#include "kernels/cpu/convert.h"
 #include "runtime/base/error.h"
 #include "runtime/model/safetensors.h"
 
@@ -21,15 +22,6 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 constexpr std::size_t kLargestGapToRead = std::size_t{16} << 10;
 // Stays in a core's own cache.
 constexpr std::size_t kBounceBytes = std::size_t{256} << 10;
-
-float widen(std::uint16_t bits, DType dtype) {
-  const std::uint32_t wide = bits;
-  if (dtype == DType::bfloat16) return std::bit_cast<float>(wide << 16);
-  const std::uint32_t sign_and_digits = (wide & 0x8000) << 16 | (wide & 0x7fff) << 13;
-  const bool finite = (wide & 0x7c00) != 0x7c00;
-  // The product moves the exponent from float16's bias to float32's, subnormals included.
-  return finite ? std::bit_cast<float>(sign_and_digits) * 0x1p112F : std::bit_cast<float>(sign_and_digits | 0x7f800000);
-}
 
 }  // namespace
 
@@ -95,7 +87,7 @@ std::vector<float> StoredTensor::read_floats(std::size_t first_row, std::size_t 
   } else {
     std::vector<std::uint16_t> halves(floats.size());
     read_into(halves);
-    std::ranges::transform(halves, floats.begin(), [&](std::uint16_t bits) { return widen(bits, stored); });
+    for (std::size_t i = 0; i < floats.size(); ++i) floats[i] = cpu::load_element(halves.data(), stored, i);
   }
   return floats;
 }
