@@ -29,6 +29,11 @@ constexpr double kWaitForDelivery = 0.3;
 
 enum class Notice : std::uint8_t { complaint, verdict };
 
+// Many threads do this all the time, and reading first keeps them from fighting over the cache line.
+void set_flag(std::atomic<bool>& flag) {
+  if (!flag.load(std::memory_order_relaxed)) flag.store(true, std::memory_order_relaxed);
+}
+
 // Equal for processes that see each other's ids. Empty where that cannot be told.
 std::string process_id_space() {
   std::string boot;
@@ -89,8 +94,10 @@ void Watchdog::introduce(const Communicator& world) {
   }
 }
 
+void Watchdog::advance() { set_flag(advanced_); }
+
 void Watchdog::throw_if_failed() {
-  polls_.fetch_add(1, std::memory_order_relaxed);
+  set_flag(polled_);
   if (failed_) throw JobError(verdict_);
 }
 
@@ -209,8 +216,8 @@ void Watchdog::listen(Peer& peer) {
 void Watchdog::report_self() {
   const auto dead = std::ranges::find_if(views_, &RankView::dead);
   const Beat beat{.step = step_,
-                  .advances = advances_,
-                  .polls = polls_,
+                  .advances = views_[rank_].beat.advances + (advanced_.exchange(false) ? 1 : 0),
+                  .polls = views_[rank_].beat.polls + (polled_.exchange(false) ? 1 : 0),
                   .dead_rank = dead == views_.end() ? -1 : static_cast<int>(dead - views_.begin()),
                   .signal = caught_stop_signal(),
                   .phase = phase_,

@@ -28,7 +28,7 @@ class Watchdog final : public Progress {
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog() override;
 
-  void advance() override { advances_.fetch_add(1, std::memory_order_relaxed); }
+  void advance() override;
   void throw_if_failed() override;
 
   // While every rank is idle, only silence counts against the deadline.
@@ -79,8 +79,8 @@ class Watchdog final : public Progress {
   HardExit* const hard_exit_;
   std::vector<std::string> hosts_;
 
-  std::atomic<std::uint64_t> advances_ = 0;
-  std::atomic<std::uint64_t> polls_ = 0;
+  std::atomic<bool> advanced_ = false;  // Since the last tick, like the next.
+  std::atomic<bool> polled_ = false;
   std::atomic<std::uint64_t> step_ = 0;
   std::atomic<Phase> phase_ = Phase::start_up;
   std::atomic<int> stop_signal_ = 0;

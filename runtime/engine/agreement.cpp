@@ -8,26 +8,13 @@
 #include <set>
 
 #include "runtime/base/error.h"
+#include "runtime/base/table.h"
 #include "runtime/comm/mpi_group.h"
 
 namespace yoke {
 namespace {
 
 using Row = std::vector<std::string>;
-
-std::string format_table(const std::vector<Row>& rows) {
-  std::vector<std::size_t> widths(rows.front().size());
-  for (const Row& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  widths.back() = 0;
-  std::string text;
-  for (const Row& row : rows) {
-    text += '\n';
-    for (std::size_t i = 0; i < row.size(); ++i) text += fmt::format("  {:{}}", row[i], widths[i]);
-  }
-  return text;
-}
 
 std::string find_build_id(std::span<const std::byte> notes) {
   std::string digest;
@@ -69,7 +56,10 @@ void require_agreement(Group& world, const std::string& host, const std::vector<
     table[0].push_back(name);
     for (std::size_t i = 0; i < column.size(); ++i) table[i + 1].push_back(column[i]);
   }
-  if (table[0].size() > 2) throw InputError("the ranks differ in what must be the same on all:" + format_table(table));
+  if (table[0].size() == 2) return;
+  std::string text = format_table(table);
+  text.pop_back();  // The log ends the last line.
+  throw InputError("the ranks differ in what must be the same on all:\n" + text);
 }
 
 std::string build_id() {

@@ -1,5 +1,8 @@
 #include "runtime/engine/job.h"
 
+#include <sched.h>
+
+#include <algorithm>
 #include <mutex>
 #include <new>
 #include <optional>
@@ -36,6 +39,15 @@ void add_job_facts(const JobOptions& options, std::vector<Fact>& facts) {
   facts.push_back({"cuda_graphs", fmt::format("{}", options.cuda_graphs)});
   facts.push_back({"all_reduce", options.peer_all_reduce ? "peer" : "nccl"});
   facts.push_back({"step_timeout", fmt::format("{:g}", options.step_timeout.count())});
+}
+
+// Collective. Ranks that were not bound apart divide their cores. 0, which leaves it to the back end, if unknown.
+int share_of_cores(Job& job) {
+  cpu_set_t cores{};
+  const bool known = sched_getaffinity(0, sizeof(cores), &cores) == 0;
+  const std::string mine = job.host(job.rank()) + std::string(reinterpret_cast<const char*>(&cores), sizeof(cores));
+  const auto sharers = static_cast<int>(std::ranges::count(job.gather(mine), mine));
+  return known ? std::max(1, CPU_COUNT(&cores) / sharers) : 0;
 }
 
 }  // namespace
@@ -143,7 +155,8 @@ Backend& Job::start_backend(std::vector<Fact> facts) {
   if (job.device.cuda) {
     job.start_cuda();
   } else {
-    job.backend = make_cpu_backend(*job.mesh, job.watchdog, job.options.threads);
+    const int share = share_of_cores(*this);
+    job.backend = make_cpu_backend(*job.mesh, job.watchdog, job.options.threads > 0 ? job.options.threads : share);
   }
   if (size() > 1) {
     job.watchdog.enter(Phase::all_reduce_check);

@@ -1,0 +1,152 @@
+"""Whatever happens to one rank, the job ends, says who and where, and leaves nothing behind."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+
+import pytest
+from harness import (
+    BUILD,
+    YOKE,
+    device_flags,
+    launch_prefix,
+    run,
+    run_yoke,
+    session_members,
+    started,
+    to_json_lines,
+    wait_until,
+    yoke_command,
+)
+
+FAULTS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "hang": 0}
+REQUEST = to_json_lines([{"prompt_token_ids": list(range(40)), "max_tokens": 4, "ignore_eos": True}])
+
+
+def errors(stderr):
+    return [line.removeprefix("yoke: error: ") for line in stderr.splitlines() if line.startswith("yoke: error: ")]
+
+
+def each_rank_its_own(commands, *launcher_flags):
+    """One mpirun line for ranks whose commands differ."""
+    rest = [word for command in commands[1:] for word in (":", "-np", 1, *command)]
+    return [*launch_prefix(1), *launcher_flags, *commands[0], *rest]
+
+
+def with_fault(fault, line):
+    variables = {"LD_PRELOAD": BUILD / "tests" / "fault.so", "FAULT": int(FAULTS[fault]), "FAULT_LINE": line}
+    variables["ASAN_OPTIONS"] = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
+    return ["env", *(f"{name}={value}" for name, value in variables.items())]
+
+
+def strike(model, folder, fault, victim, phase, device="cpu", ranks=2):
+    """Runs a job whose `victim` meets `fault` on entering `phase`. Returns its status and its only error line."""
+    # Starting CUDA and NCCL takes seconds in which no progress is reported.
+    step_timeout = 60 if fault == "kill" else 2 if device == "cpu" else 10
+    (folder / "in.jsonl").write_text(REQUEST)
+    shared_memory = folder / "shm"
+    shared_memory.mkdir()
+    work = ["serve", "--port", 0] if phase == "idle" else ["generate", "--input", folder / "in.jsonl"]
+    flags = ["--model", model, "--random-weights", "--log-level", "debug", "--step-timeout", step_timeout]
+    commands = [[YOKE, *work, *flags, "--threads", 1, *device_flags(ranks, device)] for _ in range(ranks)]
+    commands[victim][:0] = with_fault(fault, f"phase: {phase}")
+    command = each_rank_its_own(commands, "--mca", "btl_vader_backing_directory", shared_memory)
+    nccl_files = {name for name in os.listdir("/dev/shm") if name.startswith("nccl")}
+
+    log = folder / "stderr"
+    with log.open("w") as stderr, started(command, stdout=subprocess.DEVNULL, stderr=stderr) as job:
+        wait_until(lambda: "fault strikes" in log.read_text() or job.poll() is not None, "the fault")
+        assert "fault strikes" in log.read_text(), log.read_text()
+        limit = 10 + (step_timeout if fault in ("stop", "hang") else 0)
+        wait_until(lambda: job.poll() is not None and not session_members(job.pid), "the job's end", limit)
+    assert not list(shared_memory.iterdir())
+    assert {name for name in os.listdir("/dev/shm") if name.startswith("nccl")} <= nccl_files
+    assert len(errors(log.read_text())) == 1, log.read_text()
+    return job.returncode, errors(log.read_text())[0]
+
+
+def assert_blames(ending, victim, phase):
+    status, error = ending
+    assert status != 0
+    step = {"prefill": 1, "decode": 2, "teardown": 4}.get(phase, 0)
+    assert error.startswith(f"rank {victim} on {socket.gethostname()} (step {step}, {phase}) "), error
+
+
+@pytest.mark.parametrize("phase", ["load", "prefill", "decode", "idle", "teardown"])
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("fault", ["kill", "stop"])
+def test_fault_matrix(tiny_shape, tmp_path, device, fault, victim, phase):
+    assert_blames(strike(tiny_shape, tmp_path, fault, victim, phase, device), victim, phase)
+
+
+@pytest.mark.parametrize(("fault", "victim"), [("kill", 0), ("hang", 2)])
+def test_several_survivors_report_once(tiny_shape, tmp_path, fault, victim):
+    assert_blames(strike(tiny_shape, tmp_path, fault, victim, "decode", ranks=4), victim, "decode")
+
+
+def test_stalled_all_reduce_check_lists_the_likely_causes(tiny_shape, tmp_path):
+    ending = strike(tiny_shape, tmp_path, "hang", 1, "all-reduce check")
+    assert_blames(ending, 1, "all-reduce check")
+    assert all(cause in ending[1] for cause in ("ACS", "IOMMU", "interface", "/dev/shm"))
+
+
+def test_a_rank_that_never_starts_mpi_ends_the_job(tiny_shape):
+    command = [YOKE, "generate", "--model", tiny_shape, "--step-timeout", 1]
+    result = run(each_rank_its_own([command, ["sleep", 60]]), status=1, timeout=20)
+    assert "MPI did not start" in errors(result.stderr)[0]
+
+
+def test_a_suspended_job_goes_on(tiny_shape, tmp_path):
+    (tmp_path / "in.jsonl").write_text(REQUEST * 50)
+    flags = ["--input", tmp_path / "in.jsonl", "--max-num-seqs", 1, "--step-timeout", 2, "--log-level", "debug"]
+    log = tmp_path / "stderr"
+    command = yoke_command("generate", "--model", tiny_shape, "--random-weights", *flags, ranks=2)
+    with log.open("w") as stderr, started(command, stderr=stderr) as job:
+        wait_until(lambda: "phase: load" in log.read_text(), "the job's start")
+        members = session_members(job.pid)
+        for number, pause in ((signal.SIGSTOP, 3), (signal.SIGCONT, 0)):
+            for pid in members:
+                os.kill(pid, number)
+            time.sleep(pause)
+        assert len(job.communicate(timeout=60)[0].splitlines()) == 50
+        assert job.returncode == 0
+
+
+def start_up_error(*flags_by_rank):
+    commands = [[YOKE, "generate", "--input", "-", "--random-weights", "--device", "cpu", *f] for f in flags_by_rank]
+    result = run(each_rank_its_own(commands), status=2, timeout=15)
+    assert len(errors(result.stderr)) == 1, result.stderr
+    return errors(result.stderr)[0], result.stderr
+
+
+def test_a_file_missing_on_one_rank_is_reported_once(tiny_shape, tmp_path):
+    error, _ = start_up_error(["--model", tiny_shape], ["--model", tiny_shape], ["--model", tmp_path])
+    assert error.startswith(f"rank 2 on {socket.gethostname()} ")
+    assert "config.json" in error
+
+
+def test_ranks_that_differ_print_a_table(tiny_shape, tmp_path):
+    config = json.loads((tiny_shape / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 5.0}))
+    _, stderr = start_up_error(["--model", tiny_shape], ["--model", tmp_path, "--dtype", "float32"])
+    table = [line.split() for line in stderr.split("must be the same on all:\n")[1].splitlines()[:3]]
+    assert table[0] == ["rank", "host", "checkpoint", "dtype"]
+    assert [row[-1] for row in table[1:]] == ["auto", "float32"]
+
+
+def test_a_model_that_cannot_fit_says_what_helps(tiny_shape):
+    error, _ = start_up_error(*[["--model", tiny_shape, "--gpu-memory-utilization", 1e-6]] * 2)
+    assert error.startswith("the model does not fit: rank ")
+    assert "is free" in error
+    assert "gpu_memory_utilization" in error
+
+
+@pytest.mark.parametrize("task", [0, 1])
+def test_srun_without_a_process_interface_is_refused_once(tiny_shape, task):
+    slurm = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": task}
+    result = run_yoke("generate", "--model", tiny_shape, "--prompt", "x", env=slurm, status=2 if task == 0 else 0)
+    assert ("srun --mpi=pmix" in result.stderr) == (task == 0)
+    assert not result.stdout

@@ -1,0 +1,106 @@
+// The engine's small pure parts: stop strings, penalties, request checks and memory sizing.
+#include <cmath>
+
+#include "runtime/engine/agreement.h"
+#include "runtime/engine/memory_plan.h"
+#include "runtime/engine/penalties.h"
+#include "runtime/engine/sampling.h"
+#include "runtime/engine/stop_strings.h"
+#include "tests/support/catch.h"
+
+namespace yoke {
+namespace {
+
+TEST_CASE("Only text that may begin a stop string is held back") {
+  StopStrings stops({"END", "aab"});
+  CHECK(stops.push("the E") == "the ");
+  CHECK(stops.push("N").empty());
+  CHECK(stops.push("T aaa") == "ENT a");
+  CHECK_FALSE(stops.found());
+  SECTION("and it is released at the end") { CHECK(stops.finish() == "aa"); }
+  SECTION("and the earliest stop string cuts the text") {
+    CHECK(stops.push("ab END").size() == 1);
+    CHECK(stops.found());
+    CHECK(stops.finish().empty());
+  }
+}
+
+TEST_CASE("Repetition counts the prompt, and presence and frequency only the output") {
+  const std::vector<std::int32_t> prompt{7, 7};
+  Penalties penalties(
+      {.repetition_penalty = 2, .presence_penalty = 0.5, .frequency_penalty = 0.25, .logit_bias = {{3, 4}, {4, 1}}},
+      prompt);
+  for (const int token : {3, 9, 3}) penalties.count_output(token);
+  std::map<int, std::pair<float, float>> edits;
+  for (const LogitEdit& edit : penalties.edits()) edits[edit.token] = {edit.repetition, edit.bias};
+  CHECK(penalties.edits().size() == 4);
+  CHECK(edits == decltype(edits){{3, {2, 3}}, {4, {1, 1}}, {7, {2, 0}}, {9, {2, -0.75}}});
+}
+
+ModelInfo small_model() { return {.config = {.vocabulary = 10}, .defaults = {.top_k = 5}, .max_model_len = 4}; }
+
+TEST_CASE("A bad request is refused by name") {
+  const auto check = [](std::vector<std::int32_t> tokens, const SamplingOptions& sampling) {
+    check_request({std::move(tokens)}, sampling, small_model(), true);
+  };
+  CHECK_NOTHROW(check({1, 2, 3}, {.max_tokens = 1000}));
+  CHECK_NOTHROW(check({1, 2, 3, 4}, {.max_tokens = 0}));
+  CHECK_THROWS_WITH(check({1, 2, 3, 4}, {}), HAS_TEXT("max_model_len"));
+  CHECK_THROWS_WITH(check({}, {}), HAS_TEXT("empty"));
+  CHECK_THROWS_WITH(check({10}, {}), HAS_TEXT("token id 10"));
+  CHECK_THROWS_WITH(check({-1}, {}), HAS_TEXT("token id -1"));
+  CHECK_THROWS_WITH(check({1}, {.temperature = NAN}), HAS_TEXT("temperature"));
+  CHECK_THROWS_WITH(check({1}, {.top_p = 1.5}), HAS_TEXT("top_p"));
+  CHECK_THROWS_WITH(check({1}, {.logit_bias = {{10, 1}}}), HAS_TEXT("logit_bias"));
+  CHECK_THROWS_WITH(check({1}, {.stop = {""}}), HAS_TEXT("stop string"));
+  CHECK_THROWS_WITH(check({1}, {.stop = {"\xC3"}}), HAS_TEXT("UTF-8"));
+}
+
+TEST_CASE("Unset settings take the model's defaults and a fresh seed") {
+  SamplingOptions unset;
+  SamplingOptions given{.top_k = 0};
+  fill_defaults(unset, small_model());
+  fill_defaults(given, small_model());
+  CHECK(unset.top_k == 5);
+  CHECK(given.top_k == 0);
+  CHECK(unset.seed != given.seed);
+}
+
+TEST_CASE("The KV cache is what the tightest rank can hold") {
+  constexpr std::size_t kMiB = 1 << 20;
+  constexpr std::size_t kGiB = 1 << 30;
+  const Footprint footprint{.weights = 15 * kGiB, .scratch = kGiB / 2, .kv_page = kMiB};
+  std::vector<RankMemory> ranks{{80 * kGiB, 1, footprint}, {80 * kGiB, 2, footprint}};
+  EngineOptions options{.gpu_memory_utilization = 0.5};
+  CHECK(plan_memory(ranks, options, 8192, true).pages == 4096);
+
+  SECTION("and no more than the sequences can use") {
+    options.max_num_seqs = 2;
+    CHECK(plan_memory(ranks, options, 100, true).pages == 14);
+  }
+  SECTION("and modest on the CPU") { CHECK(plan_memory(ranks, options, 8192, false).pages == 2048); }
+  SECTION("and an unset context shrinks to it") { CHECK(plan_memory(ranks, options, 131072, true).context == 65536); }
+  SECTION("and a set context does not") {
+    options.max_model_len = 131072;
+    CHECK_THROWS_WITH(plan_memory(ranks, options, 131072, true),
+                      HAS_TEXT("rank 1 needs 24 GiB") && HAS_TEXT("Lower max_model_len to 65536"));
+  }
+  SECTION("and weights that cannot fit say so") {
+    ranks[0].free = 20 * kGiB;
+    CHECK_THROWS_WITH(plan_memory(ranks, options, 8192, true),
+                      HAS_TEXT("rank 0 needs 16 GiB") && HAS_TEXT("10 GiB of the 20 GiB that is free"));
+  }
+}
+
+TEST_CASE("NCCL releases that stall under graphs are refused") {
+  const auto check = [](int version) {
+    require_graph_safe_nccl({.nccl_version = version, .nccl_path = "/x/libnccl.so.2"});
+  };
+  CHECK_NOTHROW(check(21212));
+  CHECK_NOTHROW(check(22203));
+  CHECK_THROWS_AS(check(21304), InputError);
+  CHECK_THROWS_WITH(check(22105), HAS_TEXT("/x/libnccl.so.2 is NCCL 2.21.5") && HAS_TEXT("2.22.3"));
+}
+
+}  // namespace
+}  // namespace yoke

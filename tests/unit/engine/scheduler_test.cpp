@@ -1,0 +1,298 @@
+#include "runtime/engine/scheduler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <random>
+#include <set>
+
+#include "kernels/dtype.h"
+#include "kernels/noise.h"
+#include "runtime/base/error.h"
+#include "tests/support/catch.h"
+
+namespace yoke {
+namespace {
+
+using Tokens = std::vector<std::int32_t>;
+
+constexpr int kVocabulary = 50;
+
+// The model: a digest of the whole context, so one wrong or stale cache slot changes every later token.
+std::uint64_t digest(const Tokens& context) {
+  std::uint64_t hash = 1;
+  for (const std::int32_t token : context) hash = random_bits(hash, token);
+  return hash;
+}
+
+float score(const Tokens& context) { return -static_cast<float>(digest(context) % 1000); }
+
+std::int32_t draw(const Tokens& context, std::uint64_t seed, std::uint32_t index, float total_bias) {
+  return static_cast<std::int32_t>((digest(context) + noise_key(seed, index) + std::lround(-total_bias)) % kVocabulary);
+}
+
+// Runs plans as a back end must, through the page tables, and checks the contract of StepPlan.
+class FakeDevice {
+ public:
+  explicit FakeDevice(const SchedulerOptions& options)
+      : limits_(options.limits), slots_(static_cast<std::size_t>(options.pages) * kPageTokens, -1) {}
+
+  std::vector<Sample> run(const StepPlan& plan) {
+    REQUIRE(std::ssize(plan.tokens) <= limits_.rows);
+    REQUIRE(std::max(std::ssize(plan.sequences), std::ssize(plan.requests)) <= limits_.sequences);
+    REQUIRE(std::ranges::is_partitioned(plan.sequences, [](const SequenceSpan& span) { return span.rows == 1; }));
+    std::vector<std::pair<SequenceSpan, int>> rows;  // Each row's sequence and position.
+    for (const SequenceSpan& span : plan.sequences) {
+      REQUIRE((span.first_row == std::ssize(rows) && span.rows > 0 && span.context <= limits_.context));
+      for (int position = span.context - span.rows; position < span.context; ++position) {
+        const std::int32_t token = plan.tokens.at(rows.size());
+        slot(plan, span, position) = token >= 0 ? token : previous_.at(pending_token(token)).chosen.token;
+        rows.emplace_back(span, position);
+      }
+    }
+    previous_.clear();
+    for (const SampleRequest& request : plan.requests) {
+      const auto [span, last] = rows.at(request.row);
+      Tokens context;
+      for (int position = 0; position <= last; ++position) context.push_back(slot(plan, span, position));
+      float bias = 0;
+      for (int i = 0; i < request.edits; ++i) bias += plan.edits.at(request.first_edit + i).bias;
+      const auto token =
+          request.forced_token >= 0 ? request.forced_token : draw(context, request.seed, request.draw, bias);
+      previous_.push_back({{token, score(context)}});
+    }
+    return previous_;
+  }
+
+ private:
+  std::int32_t& slot(const StepPlan& plan, const SequenceSpan& span, int position) {
+    return slots_.at(plan.pages.at(span.first_page + position / kPageTokens) * kPageTokens + position % kPageTokens);
+  }
+
+  StepLimits limits_;
+  Tokens slots_;
+  std::vector<Sample> previous_;
+};
+
+struct Result {
+  Tokens tokens;
+  std::vector<float> prompt_scores;
+  int cached_tokens = 0;
+  bool finished = false;
+};
+
+// The step loop, around a scheduler and the fake device.
+struct Rig {
+  explicit Rig(const SchedulerOptions& options) : scheduler(options), device(options) {}
+
+  bool turn() {
+    while (auto step = scheduler.plan_step()) {
+      queued.push_back(device.run(step->plan));
+      plans.push_back(std::move(step->plan));
+    }
+    if (queued.empty()) return false;
+    for (const Outcome& outcome : scheduler.complete_step(queued.front())) {
+      Result& result = results[outcome.id];
+      if (outcome.from_prompt) {
+        result.prompt_scores.push_back(outcome.token.logprob);
+        continue;
+      }
+      result.tokens.push_back(outcome.token.token);
+      result.cached_tokens = outcome.cached_tokens;
+      if (outcome.at_limit || outcome.token.token == end_token) finish(outcome.id);
+    }
+    queued.pop_front();
+    return true;
+  }
+
+  void finish(RequestId id) {
+    scheduler.remove(id);
+    results[id].finished = true;
+  }
+
+  void drain() {
+    while (turn()) {
+    }
+    REQUIRE(scheduler.waiting() + scheduler.running() == 0);
+    REQUIRE(scheduler.used_pages() == 0);
+  }
+
+  Scheduler scheduler;
+  FakeDevice device;
+  std::int32_t end_token = -1;
+  std::deque<std::vector<Sample>> queued;
+  std::vector<StepPlan> plans;
+  std::map<RequestId, Result> results;
+};
+
+// What the request gives alone, with no pages or batches.
+Result unbatched(const Tokens& prompt, const SamplingOptions& sampling, int context_limit, std::int32_t end_token) {
+  Result result;
+  Tokens context;
+  for (const std::int32_t token : prompt) {
+    if (sampling.prompt_logprobs && !context.empty()) result.prompt_scores.push_back(score(context));
+    context.push_back(token);
+  }
+  for (int i = 0; i < sampling.max_tokens && std::ssize(context) < context_limit; ++i) {
+    const float bias = -sampling.frequency_penalty * static_cast<float>(i);
+    context.push_back(result.tokens.emplace_back(draw(context, sampling.seed.value_or(0), i, bias)));
+    if (context.back() == end_token) break;
+  }
+  return result;
+}
+
+Tokens numbered_prompt(int size, int salt) {
+  Tokens prompt(size);
+  for (int i = 0; i < size; ++i) prompt[i] = static_cast<std::int32_t>(random_bits(salt, i) % kVocabulary);
+  return prompt;
+}
+
+SchedulerOptions roomy() { return {.limits = {.rows = 64, .sequences = 8, .context = 512}, .pages = 256}; }
+
+TEST_CASE("Every request gets what it would get alone, whatever the batching, caching and preemption") {
+  std::uint64_t preemptions = 0;
+  int cached_tokens = 0;
+  for (unsigned seed = 0; seed < 150; ++seed) {
+    CAPTURE(seed);
+    std::mt19937 random(seed);
+    const auto pick = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
+    SchedulerOptions options{.limits = {.rows = pick(8, 70), .sequences = pick(1, 8), .context = pick(40, 100)}};
+    options.pages = ceil_div(options.limits.context, kPageTokens) + pick(0, 8);
+    options.prefix_caching = pick(0, 3) > 0;
+    options.stages = std::max(1, pick(-1, 3));
+    options.run_ahead = pick(0, 2) > 0;
+    options.prefill_first = pick(0, 4) == 0;
+    Rig rig(options);
+    rig.end_token = 0;
+
+    std::map<RequestId, Result> expected;
+    std::set<RequestId> cancelled;
+    for (RequestId id = 0; id < 20; ++id) {
+      Tokens prompt = numbered_prompt(pick(1, options.limits.context - 1), pick(0, 2));
+      prompt[pick(0, static_cast<int>(prompt.size()) - 1)] = pick(0, kVocabulary - 1);
+      const SamplingOptions sampling{.max_tokens = pick(1, 60),
+                                     .frequency_penalty = pick(0, 5) == 0 ? 1.F : 0.F,
+                                     .seed = pick(0, 1),
+                                     .prompt_logprobs = pick(0, 4) == 0};
+      expected[id] = unbatched(prompt, sampling, options.limits.context, rig.end_token);
+      rig.scheduler.add(id, prompt, sampling);
+      for (int turns = pick(0, 6); turns > 0; --turns) rig.turn();
+      const RequestId victim = pick(0, static_cast<int>(id));
+      if (pick(0, 5) > 0 || rig.results[victim].finished) continue;
+      rig.finish(victim);
+      cancelled.insert(victim);
+    }
+    rig.drain();
+
+    for (auto& [id, alone] : expected) {
+      const Result& result = rig.results[id];
+      if (cancelled.contains(id)) {
+        alone.tokens.resize(result.tokens.size());
+        alone.prompt_scores.resize(result.prompt_scores.size());
+      }
+      REQUIRE(result.tokens == alone.tokens);
+      REQUIRE(result.prompt_scores == alone.prompt_scores);
+      cached_tokens += result.cached_tokens;
+    }
+    preemptions += rig.scheduler.preemptions();
+  }
+  CHECK(preemptions > 100);
+  CHECK(cached_tokens > 1000);
+}
+
+TEST_CASE("A long prompt is prefilled in chunks, beside a stream that misses no step") {
+  Rig rig(roomy());
+  rig.scheduler.add(1, numbered_prompt(4, 1), {.max_tokens = 100});
+  rig.turn();
+  rig.scheduler.add(2, numbered_prompt(300, 2), {.max_tokens = 1});
+  for (int step = 0; step < 5; ++step) rig.turn();
+  CHECK(rig.results[1].tokens.size() == 6);
+  CHECK(rig.results[2].finished);
+  CHECK(rig.plans[1].tokens.size() == 64);
+}
+
+TEST_CASE("A prompt's full pages are computed once, also for requests that arrive together") {
+  Rig rig(roomy());
+  for (RequestId id = 0; id < 3; ++id) rig.scheduler.add(id, numbered_prompt(40, 1), {.max_tokens = 1});
+  rig.drain();
+  REQUIRE(rig.plans.size() == 1);
+  CHECK(rig.plans[0].tokens.size() == 40 + 8 + 8);
+  rig.scheduler.add(3, numbered_prompt(32, 1), {.max_tokens = 1});
+  rig.drain();
+  CHECK(rig.results[3].cached_tokens == 16);  // The last token is needed for its logits.
+}
+
+TEST_CASE("Running ahead keeps a second step queued, and wastes none at the length limit") {
+  SchedulerOptions options = roomy();
+  options.run_ahead = true;
+  const bool penalized = GENERATE(false, true);
+  Rig rig(options);
+  rig.scheduler.add(1, {1, 2}, {.max_tokens = 10, .presence_penalty = penalized ? 1.F : 0.F});
+  rig.turn();
+  rig.turn();
+  CHECK(rig.scheduler.steps_in_flight() == (penalized ? 0 : 1));
+  CHECK((rig.plans.back().tokens[0] == pending_token(0)) == !penalized);
+  rig.drain();
+  CHECK(rig.plans.size() == 10);
+}
+
+TEST_CASE("A pipeline gets one batch of decodes for each stage") {
+  SchedulerOptions options = roomy();
+  options.stages = 3;
+  Rig rig(options);
+  for (RequestId id = 0; id < 6; ++id) rig.scheduler.add(id, {1, 2}, {.max_tokens = 20});
+  for (int turn = 0; turn < 10; ++turn) rig.turn();
+  CHECK(rig.scheduler.steps_in_flight() == 2);  // The third has just been completed.
+  CHECK(rig.plans.back().sequences.size() == 2);
+}
+
+TEST_CASE("With prefill_first, a batch that just fits decodes in step from its prompts' length") {
+  Rig rig(
+      {.limits = {.rows = 64, .sequences = 8, .context = 110}, .pages = 56, .run_ahead = true, .prefill_first = true});
+  for (int id = 0; id < 8; ++id) rig.scheduler.add(id, numbered_prompt(96, id), {.max_tokens = 10});
+  rig.drain();
+  REQUIRE(rig.plans.size() == 12 + 9);
+  REQUIRE(rig.plans[12].sequences.size() == 8);
+  for (const SequenceSpan& span : rig.plans[12].sequences) CHECK(span.context == 97);
+}
+
+TEST_CASE("NaN logits are an error") {
+  Scheduler scheduler(roomy());
+  scheduler.add(1, {1}, {});
+  REQUIRE(scheduler.plan_step());
+  const std::vector<Sample> samples{{{0, NAN}}};
+  CHECK_THROWS_WITH(scheduler.complete_step(samples), HAS_TEXT("NaN"));
+}
+
+TEST_CASE("The page pool's counts and cache follow a plain model of holders and contents") {
+  constexpr int kPages = 12;
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    std::mt19937 random(seed);
+    PagePool pool(kPages);
+    Tokens holds;
+    std::map<std::int32_t, Tokens> contents;
+    for (int move = 0; move < 1000; ++move) {
+      const Tokens tokens(kPageTokens, static_cast<std::int32_t>(random() % 16));
+      const PagePool::PageTokens page_tokens(tokens);
+      if (!holds.empty() && random() % 2 == 0) {
+        std::ranges::shuffle(holds, random);
+        pool.release(std::span(holds).last(1));
+        holds.pop_back();
+      } else if (const auto hit = pool.find(0, page_tokens)) {
+        REQUIRE(contents.at(hit->page) == tokens);
+        pool.share(holds.emplace_back(hit->page));
+      } else if (pool.available() > 0) {
+        const std::int32_t page = pool.allocate();
+        REQUIRE(std::ranges::count(holds, page) == 0);
+        contents[holds.emplace_back(page)] = tokens;
+        if (random() % 3 > 0) pool.remember(page, 0, page_tokens);
+      }
+      REQUIRE(pool.used() == std::ssize(std::set(holds.begin(), holds.end())));
+    }
+    pool.release(holds);
+    REQUIRE(pool.available() == kPages);
+  }
+}
+
+}  // namespace
+}  // namespace yoke
