@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 2) decode_kernel(AttentionArgs
 #pragma unroll
   for (int i = 0; i < kDim / 32; ++i) {
     const uint4 vector = lane / 4 < heads ? query[i * 4 + lane % 4] : uint4{};
-    attention.query[i] = {vector.x, vector.z, vector.y, vector.w};
+    attention.query[i] = uint4{vector.x, vector.z, vector.y, vector.w};
   }
 #pragma unroll 1
   for (; index < end; index += warps) {
