@@ -18,9 +18,12 @@ int run_command(yoke::Job& job, const yoke::Settings& settings) {
       return run_serve(job, settings);
     case yoke::Command::bench:
       return run_bench(job, settings);
-    default:
-      throw yoke::InputError("this command is not in this build");
+    case yoke::Command::plan:
+      return run_plan(job, settings);
+    case yoke::Command::doctor:
+      break;
   }
+  return run_doctor(job, settings);
 }
 
 }  // namespace

@@ -203,7 +203,6 @@ Settings read_settings(std::span<const std::string> arguments) {
   settings.reply = line.reply;
   if (!settings.reply.empty()) return settings;
 
-  if (const char* key = std::getenv("YOKE_API_KEY")) settings.server.api_key = key;
   if (line.config) {
     Settings overridden;  // A value that a flag replaces is still checked.
     for (const Assignment& assignment : read_config(*line.config)) {
@@ -213,6 +212,8 @@ Settings read_settings(std::span<const std::string> arguments) {
       assignment.setting->apply(replaced ? overridden : settings, assignment.value);
     }
   }
+  // The variable beats the file, as the flag does: yokerun turns the flag into it.
+  if (const char* key = std::getenv("YOKE_API_KEY"); key != nullptr && *key != '\0') settings.server.api_key = key;
   for (const auto& [setting, value] : line.assignments) setting->apply(settings, value);
   if (settings.engine.model.empty()) settings.engine.model = kDefaultModel;
   if (settings.server.served_model_name.empty()) settings.server.served_model_name = settings.engine.model;

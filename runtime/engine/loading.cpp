@@ -32,14 +32,6 @@ std::vector<Fact> facts_of(const EngineOptions& options, const ModelInfo& info) 
           {"kv_cache_tokens", text(options.kv_cache_tokens)}};
 }
 
-DType choose_dtype(const EngineOptions& options, const ModelConfig& config, bool cuda) {
-  const DType dtype = options.dtype.value_or(config.dtype);
-  if (!cuda || dtype != DType::float32) return dtype;
-  if (options.dtype) throw InputError("dtype float32 runs only on the CPU: use bfloat16 or float16, or --device cpu");
-  log::info("the checkpoint is float32, and runs as bfloat16 on the GPU");
-  return DType::bfloat16;
-}
-
 int wanted_context(const EngineOptions& options, const ModelConfig& config) {
   if (!options.max_model_len) return std::min(config.max_context, kMaxContext);
   if (*options.max_model_len > config.max_context && !options.random_weights) {
@@ -76,13 +68,25 @@ void check_options(const EngineOptions& options) {
   }
 }
 
+DType choose_dtype(const EngineOptions& options, const ModelConfig& config, bool cuda) {
+  const DType dtype = options.dtype.value_or(config.dtype);
+  if (!cuda || dtype != DType::float32) return dtype;
+  if (options.dtype) throw InputError("dtype float32 runs only on the CPU: use bfloat16 or float16, or --device cpu");
+  log::info("the checkpoint is float32, and runs as bfloat16 on the GPU");
+  return DType::bfloat16;
+}
+
+StepLimits step_limits(const EngineOptions& options, const ModelConfig& config) {
+  return {.rows = options.max_num_batched_tokens,
+          .sequences = std::min(options.max_num_seqs, options.max_num_batched_tokens),
+          .context = wanted_context(options, config)};
+}
+
 LoadedModel load_model(Job& job, const EngineOptions& options, const std::filesystem::path& folder) {
   ModelInfo info{.folder = folder, .config = read_model_config(folder), .defaults = read_generation_defaults(folder)};
   const int stages = job.options().pipeline_parallel_size;
   const Shard shard = plan_shard(info.config, job.rank(), job.size(), stages);
-  StepLimits limits{.rows = options.max_num_batched_tokens,
-                    .sequences = std::min(options.max_num_seqs, options.max_num_batched_tokens),
-                    .context = wanted_context(options, info.config)};
+  StepLimits limits = step_limits(options, info.config);
   // Loading goes on in the background, and after an error only until the job aborts the back end.
   const auto checkpoint = options.random_weights ? nullptr : std::make_shared<Checkpoint>(folder, info.config);
   job.keep(checkpoint);

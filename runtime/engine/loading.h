@@ -16,6 +16,10 @@ struct LoadedModel {
 // Throws InputError for settings that are wrong whatever the model.
 void check_options(const EngineOptions& options);
 
+// What the options come to for this model. Both throw InputError. The context may still shrink to what fits.
+DType choose_dtype(const EngineOptions& options, const ModelConfig& config, bool cuda);
+StepLimits step_limits(const EngineOptions& options, const ModelConfig& config);
+
 // Collective: checks the checkpoint, starts the job's back end, sizes the KV cache and loads this rank's weights.
 LoadedModel load_model(Job& job, const EngineOptions& options, const std::filesystem::path& folder);
 

@@ -1,0 +1,170 @@
+// `yoke plan`: what each rank would hold, and which GPUs that fits, by the engine's own arithmetic.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "runtime/base/table.h"
+#include "runtime/cli/commands.h"
+#include "runtime/engine/loading.h"
+#include "runtime/engine/memory_plan.h"
+#include "runtime/hub/hub.h"
+
+namespace yoke {
+namespace {
+
+constexpr std::size_t kGigabyte = 1'000'000'000;
+// Estimates of what is gone before the engine asks a GPU how much is free.
+constexpr std::size_t kCudaContextBytes = std::size_t{640} << 20;
+constexpr std::size_t kNcclBytes = std::size_t{384} << 20;
+
+struct RankPlan {
+  Shard shard;
+  Footprint footprint;
+};
+
+struct Fit {
+  std::size_t memory;
+  std::optional<MemoryPlan> plan;
+  std::string why_not;
+};
+
+std::string in_gb(std::size_t bytes) { return fmt::format("{:.2f} GB", static_cast<double>(bytes) / kGigabyte); }
+
+std::string to_text(Range range) {
+  if (range.size() == 0) return "none";
+  return range.size() == 1 ? std::to_string(range.begin) : fmt::format("{}-{}", range.begin, range.end - 1);
+}
+
+class Plan {
+ public:
+  Plan(const Settings& settings, const ModelConfig& config)
+      : settings_(settings),
+        cuda_(settings.job.device != DeviceKind::cpu),
+        dtype_(choose_dtype(settings.engine, config, cuda_)),
+        limits_(step_limits(settings.engine, config)) {
+    for (int rank = 0; rank < settings.ranks; ++rank) {
+      const Shard shard = plan_shard(config, rank, settings.ranks, settings.job.pipeline_parallel_size);
+      ranks_.push_back({shard, footprint(config, shard, dtype_, limits_, cuda_)});
+    }
+    if (settings.gpu_memory) {
+      fits_.push_back(fit(*settings.gpu_memory));
+    } else if (cuda_) {
+      for (const std::size_t gigabytes : {16, 24, 46, 80, 141}) fits_.push_back(fit(gigabytes * kGigabyte));
+    }
+  }
+
+  [[nodiscard]] std::string text() const {
+    const Shard& first = ranks_.front().shard;
+    std::string text = fmt::format("Ranks: {} (tensor-parallel size {}, pipeline stages {}), in {}, for {} tokens\n\n",
+                                   ranks_.size(), first.tensor_ranks, first.stages, name_of(dtype_), limits_.context);
+    std::vector<std::vector<std::string>> rows{{"rank", "stage", "layers", "query heads", "KV heads", "FFN",
+                                                "vocabulary", "weights", "working memory", "KV per 1000 tokens"}};
+    for (const auto& [shard, footprint] : ranks_) {
+      rows.push_back({std::to_string(rows.size() - 1), std::to_string(shard.stage), to_text(shard.layers),
+                      to_text(shard.query_heads), to_text(shard.kv_heads), to_text(shard.ffn),
+                      to_text(shard.vocabulary), in_gb(footprint.weights), in_gb(working_bytes(footprint)),
+                      fmt::format("{:.1f} MB", static_cast<double>(footprint.kv_page) / kPageTokens / 1000)});
+    }
+    text += format_table(rows);
+    if (!fits_.empty()) text += '\n';
+    for (const Fit& fit : fits_) text += verdict(fit);
+    return text;
+  }
+
+  // Ranges are [begin, end).
+  [[nodiscard]] std::string json_lines() const {
+    const auto pair = [](Range range) { return Json::array({range.begin, range.end}); };
+    std::string lines;
+    int rank = 0;
+    for (const auto& [shard, footprint] : ranks_) {
+      lines += dump_json({{"rank", rank++},
+                          {"stage", shard.stage},
+                          {"layers", pair(shard.layers)},
+                          {"query_heads", pair(shard.query_heads)},
+                          {"kv_heads", pair(shard.kv_heads)},
+                          {"ffn", pair(shard.ffn)},
+                          {"vocabulary", pair(shard.vocabulary)},
+                          {"weight_bytes", footprint.weights},
+                          {"working_bytes", working_bytes(footprint)},
+                          {"kv_bytes_per_token", footprint.kv_page / kPageTokens}});
+      lines += '\n';
+    }
+    for (const Fit& fit : fits_) {
+      Json record{{"gpu_memory", fit.memory}, {"fits", fit.plan.has_value()}};
+      if (fit.plan) {
+        record["max_model_len"] = fit.plan->context;
+        record["kv_cache_tokens"] = cached_tokens(*fit.plan);
+        record["used_bytes"] = most_used(*fit.plan);
+      } else {
+        record["reason"] = fit.why_not;
+      }
+      lines += dump_json(record) + '\n';
+    }
+    return lines;
+  }
+
+ private:
+  static std::int64_t cached_tokens(const MemoryPlan& plan) { return std::int64_t{plan.pages} * kPageTokens; }
+
+  [[nodiscard]] int ranks_on_device() const { return settings_.job.share_gpu || !cuda_ ? settings_.ranks : 1; }
+
+  [[nodiscard]] std::size_t library_bytes() const {
+    return cuda_ ? kCudaContextBytes + (settings_.ranks > 1 ? kNcclBytes : 0) : 0;
+  }
+
+  [[nodiscard]] std::size_t working_bytes(const Footprint& footprint) const {
+    return footprint.scratch + library_bytes();
+  }
+
+  // On the fullest device.
+  [[nodiscard]] std::size_t most_used(const MemoryPlan& plan) const {
+    std::size_t most = 0;
+    for (const auto& [shard, footprint] : ranks_) {
+      const std::size_t used = footprint.weights + working_bytes(footprint) + plan.pages * footprint.kv_page;
+      most = ranks_on_device() > 1 ? most + used : std::max(most, used);
+    }
+    return most;
+  }
+
+  [[nodiscard]] Fit fit(std::size_t memory) const {
+    const std::size_t free = memory - std::min(memory, library_bytes() * ranks_on_device());
+    std::vector<RankMemory> ranks;
+    ranks.reserve(ranks_.size());
+    for (const RankPlan& rank : ranks_) ranks.push_back({free, ranks_on_device(), rank.footprint});
+    try {
+      return {memory, plan_memory(ranks, settings_.engine, limits_.context, cuda_)};
+    } catch (const InputError& error) {
+      return {memory, std::nullopt, error.what()};
+    }
+  }
+
+  [[nodiscard]] std::string verdict(const Fit& fit) const {
+    const std::string devices = fmt::format("On {} x {:.4g} GB", settings_.ranks / ranks_on_device(),
+                                            static_cast<double>(fit.memory) / kGigabyte);
+    if (!fit.plan) return fmt::format("{}: {}\n", devices, settings_.gpu_memory ? fit.why_not : "does not fit");
+    return fmt::format("{}: fits, with a context of {} tokens and a KV cache of {} tokens, using {} of each\n", devices,
+                       fit.plan->context, cached_tokens(*fit.plan), in_gb(most_used(*fit.plan)));
+  }
+
+  const Settings& settings_;
+  bool cuda_;  // The plan is for other hosts, so this one's GPUs have no say.
+  DType dtype_;
+  StepLimits limits_;
+  std::vector<RankPlan> ranks_;
+  std::vector<Fit> fits_;
+};
+
+}  // namespace
+
+int run_plan(Job& job, const Settings& settings) {
+  if (job.rank() != 0) return 0;
+  check_options(settings.engine);
+  const ModelConfig config =
+      read_model_config(resolve_model(settings.engine.model, ModelFiles::config, job.progress()));
+  const Plan plan(settings, config);
+  print_result(settings.json ? plan.json_lines() : fmt::format("Model: {}\n{}", describe(config), plan.text()));
+  return 0;
+}
+
+}  // namespace yoke
