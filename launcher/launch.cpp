@@ -42,11 +42,15 @@ void start_ranks_through_yokerun(CommandLine& line) {
   }
 }
 
+// Some releases of Open MPI add this list to their own, and others replace their own with it.
 void relay_our_signals(CommandLine& line) {
   const std::string name = "ess_base_forward_signals";
-  const std::string users = line.mca(name).value_or("none");
-  line.set_mca(name, (users == "none" || users == "all" ? "" : users + ",") + "SIGURG,SIGPWR");
-  line.environment["PRTE_MCA_" + name] = "all";
+  std::string signals = "SIGURG,SIGPWR,SIGUSR1,SIGUSR2,SIGALRM,SIGABRT,SIGTSTP,SIGCONT";
+  for (const std::string& users : split(line.mca(name).value_or(""), ',')) {
+    if (users != "none" && users != "all" && signals.find(users) == std::string::npos) signals += "," + users;
+  }
+  line.set_mca(name, signals);
+  line.environment["PRTE_MCA_" + name] = signals;
 }
 
 void warn_of_idle_hosts(const CommandLine& line, const Cluster& cluster) {

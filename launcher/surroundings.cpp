@@ -127,7 +127,7 @@ void move_secrets_to_environment(CommandLine& line) {
       }
     }
     if (context.program.size() > 1 && fs::path(context.program[0]).filename() == "yoke" &&
-        context.program[1] == "serve") {
+        (context.program[1] == "serve" || context.program[1] == "bench")) {
       move_api_key(line, context.program);
     }
   }

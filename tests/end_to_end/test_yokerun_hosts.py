@@ -1,0 +1,159 @@
+"""A head without GPUs launches on two workers, each in its own network namespace."""
+
+import shutil
+from collections import Counter
+
+import pytest
+from fake_hosts import MPIRUN, make_cluster, uuid, with_gpus
+from harness import YOKE, YOKERUN, from_json_lines, generate, session_members, started, to_json_lines, wait_until
+
+EIGHT = "aaaaaaaa"
+
+
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory):
+    with make_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(hosts):
+    hosts.set_workers(a=with_gpus(EIGHT), b=with_gpus(EIGHT))
+    return hosts
+
+
+def ranks_print(cluster, text, *options, **env):
+    script = f"echo $RANK $(hostname) {text}"
+    rows = cluster.run([YOKERUN, *options, "sh", "-c", script], env=with_gpus("") | env).stdout.splitlines()
+    return [tuple(row.split()[1:]) for row in sorted(rows, key=lambda row: int(row.split()[0]))]
+
+
+@pytest.mark.parametrize("options", ["-H a,b", "-H a,b -np 16", "--hostfile {} -np 16", "--default-hostfile {}"])
+def test_eight_ranks_on_each_host(cluster, options, tmp_path):
+    (tmp_path / "hosts").write_text("a\nb\n")
+    seen = ranks_print(
+        cluster,
+        "$LOCAL_RANK $WORLD_SIZE $YOKE_GPU_UUID ${CUDA_VISIBLE_DEVICES-unset}",
+        *options.format(tmp_path / "hosts").split(),
+        CUDA_VISIBLE_DEVICES="",
+        STAND_IN_LOG=tmp_path / "log",
+    )
+    assert seen == [(host, str(card), "16", uuid(card), "unset") for host in "ab" for card in range(8)]
+    assert set((tmp_path / "log").read_text().splitlines()) == {"a nvml", "b nvml"}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("-H a,b", {"a": 3, "b": 2}),
+        ("-H b,a -np 3", {"a": 1, "b": 2}),
+        ("-H head,a,b", {"a": 3, "b": 2}),
+        ("-H a:1,b", {"a": 1, "b": 2}),
+        ("--hostfile {} -H b", {"b": 2}),
+        ("--default-hostfile {}", {"a": 3, "b": 2}),
+        ("--hostfile {} -N 1", {"a": 1, "b": 1}),
+        ("-H a -np 3 hostname : -H b -np 2", {"a": 3, "b": 2}),
+    ],
+)
+def test_hosts_that_differ(cluster, options, expected, tmp_path):
+    (tmp_path / "hosts").write_text("a\nb\n")
+    cluster.set_workers(a=with_gpus("aba"), b=with_gpus(EIGHT, CUDA_VISIBLE_DEVICES="5,3"))
+    command = [YOKERUN, *options.format(tmp_path / "hosts").split(), "hostname"]
+    assert Counter(cluster.run(command, env=with_gpus("")).stdout.split()) == expected
+
+
+def test_the_heads_visible_devices_hold_on_the_head_alone(cluster):
+    cluster.set_workers(a=with_gpus("aa"))
+    seen = ranks_print(
+        cluster,
+        "$YOKE_GPU_UUID ${CUDA_VISIBLE_DEVICES-unset}",
+        "-H",
+        "head,a",
+        **with_gpus(EIGHT, CUDA_VISIBLE_DEVICES="7"),
+    )
+    assert seen == [("head", uuid(7), "7"), ("a", uuid(0), "unset"), ("a", uuid(1), "unset")]
+
+
+def test_variables_reach_every_program(cluster):
+    cluster.set_workers(inherit=False)
+    env = {"HF_TOKEN": "a b", "NCCL_DEBUG": "WARN", "YOKE_X": "$y", "OTHER": "local"}
+    program = ["sh", "-c", 'echo "$HF_TOKEN,$NCCL_DEBUG,$YOKE_X,$OTHER,$YOKE_SHARE_GPU"']
+    command = [YOKERUN, "--share-gpu", "-H", "a", "-np", 1, *program, ":", "-H", "b", "-np", 1, *program]
+    assert cluster.run(command, env=env).stdout == "a b,WARN,$y,,1\n" * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "nccl", "mpi"),
+    [
+        ([], {}, ["=lan", "=lan"], "lan"),
+        (["--iface", "10.2.0.0/24"], {"NCCL_SOCKET_IFNAME": "lan"}, ["=fast-a", "=fast-b"], "10.2.0.0/24"),
+        ([], {"NCCL_SOCKET_IFNAME": "fast"}, ["fast", "fast"], "10.2.0.0/24"),
+        (["--mca", "btl_tcp_if_include", "10.2.0.0/16"], {}, ["=fast-a", "=fast-b"], "10.2.0.0/16"),
+    ],
+)
+def test_mpi_and_nccl_agree_on_an_interface(cluster, options, env, nccl, mpi):
+    cluster.set_workers(inherit=False)
+    seen = ranks_print(cluster, "$NCCL_SOCKET_IFNAME $OMPI_MCA_btl_tcp_if_include", "-H", "a,b", *options, **env)
+    assert seen == [("a", nccl[0], mpi), ("b", nccl[1], mpi)]
+
+
+def test_a_missing_interface_or_host_is_named(cluster):
+    stderr = cluster.run([YOKERUN, "-H", "a,b", "--iface", "fast-a", "true"], status=2).stderr
+    assert "on host b" in stderr
+    assert "fast-b (10.2.0.0/24)" in stderr
+    statuses = {cluster.run([launcher, "-H", "a,c", "true"], status=None).returncode for launcher in (MPIRUN, YOKERUN)}
+    assert len(statuses) == 1
+    assert statuses != {0}
+
+
+def test_a_host_without_yokerun_still_runs_the_program(cluster, tmp_path):
+    copy = shutil.copy(YOKERUN, tmp_path)
+    login = cluster.folder / "b.sh"
+    hide = f"exec unshare --mount sh -c 'mount -t tmpfs none {tmp_path} && exec \"$@\"' sh "
+    login.write_text(login.read_text().replace("exec ", hide, 1))
+    result = cluster.run([copy, "-H", "a,b", "hostname"])
+    assert sorted(result.stdout.split()) == ["a", "b"]
+    assert "is missing on b" in result.stderr
+
+
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_endings_reach_other_hosts(cluster, ending):
+    script = "trap 'echo stopped; exit 0' TERM; echo ready; while :; do sleep 0.1; done"
+    command = [*cluster.on("head"), YOKERUN, "-H", "a:1,b:1", "sh", "-c", script]
+    with started(command, env=cluster.environment()) as job:
+        assert [job.stdout.readline() for _ in range(2)] == ["ready\n"] * 2
+        getattr(job, ending)()
+        wait_until(lambda: not session_members(job.pid), "the ranks to end", 5)
+        assert ending == "kill" or (job.stdout.read(), job.wait()) == ("stopped\n" * 2, 0)
+
+
+def test_yoke_names_the_host_that_hides_its_gpus(cluster):
+    cluster.set_workers(a=with_gpus("a"), b=with_gpus("a", CUDA_VISIBLE_DEVICES=""))
+    stderr = cluster.run([YOKERUN, "-H", "a:1,b:1", "yoke", "doctor"], status=2).stderr
+    assert "CUDA_VISIBLE_DEVICES is set but empty on host b" in stderr
+
+
+@pytest.mark.parametrize(("launcher", "stages"), [(YOKERUN, 1), (YOKERUN, 2), (MPIRUN, 1)])
+def test_a_model_runs_across_two_workers(cluster, tiny_shape, launcher, stages):
+    cluster.set_workers(inherit=False, a=with_gpus("a"), b=with_gpus("a"))
+    requests = [{"prompt_token_ids": [1, 5, 9], "max_tokens": 8, "temperature": 0, "ignore_eos": True}]
+    flags = ["--random-weights", "--dtype", "float32", "--pipeline-parallel-size", stages]
+    (expected,) = generate(tiny_shape, requests, *flags, ranks=2)
+    command = [
+        launcher,
+        "-H",
+        "a,b",
+        YOKE,
+        "generate",
+        "--model",
+        tiny_shape,
+        "--input",
+        "-",
+        "--device",
+        "cpu",
+        *flags,
+    ]
+    result = cluster.run(command, env={"CUDA_VISIBLE_DEVICES": ""}, stdin=to_json_lines(requests))
+    (record,) = from_json_lines(result.stdout)
+    assert record["token_ids"] == expected["token_ids"]
+    assert record["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-4)

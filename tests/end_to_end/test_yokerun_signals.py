@@ -1,0 +1,123 @@
+"""How a job ends when yokerun is told to stop, or dies."""
+
+import contextlib
+import os
+import pty
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+from fake_hosts import unshare
+from harness import YOKERUN, run, session_members, started, wait_until
+
+# Needs longer to finish than mpirun allows after a SIGTERM.
+PATIENT = "trap 'trap \"\" TERM USR1; sleep 2.5; echo finished; exit 0' {}; echo ready; while :; do sleep 0.1; done"
+DEAF = "trap '' TERM INT HUP USR1; sleep 600 & echo ready; wait"
+
+
+@contextlib.contextmanager
+def two_ranks(script, *options, prefix=()):
+    with started([*prefix, YOKERUN, "--oversubscribe", "-np", 2, *options, "sh", "-c", script]) as job:
+        assert [job.stdout.readline() for _ in range(2)] == ["ready\n"] * 2
+        yield job
+
+
+def assert_all_gone(job, seconds=5):
+    wait_until(lambda: not session_members(job.pid), "the last process of the job to end", seconds)
+
+
+@pytest.mark.parametrize(
+    ("send", "number", "trapped"),
+    [(os.kill, signal.SIGTERM, "TERM"), (os.killpg, signal.SIGINT, "TERM"), (os.killpg, signal.SIGTERM, "USR1")],
+)
+def test_ranks_get_time_to_finish(send, number, trapped):
+    with two_ranks(PATIENT.format(trapped)) as job:
+        send(job.pid, number)
+        assert job.communicate(timeout=20)[0] == "finished\n" * 2
+        assert job.returncode == 0
+        assert_all_gone(job)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_the_status_names_the_signal(number):
+    with two_ranks("echo ready; exec sleep 600") as job:
+        job.send_signal(number)
+        assert job.wait(10) == 128 + number
+        assert_all_gone(job)
+
+
+def test_ranks_are_killed_after_the_grace():
+    with two_ranks(DEAF, "--grace", 1) as job:
+        start = time.monotonic()
+        job.terminate()
+        assert job.wait(10) == 143
+        assert time.monotonic() - start > 1
+        assert "--grace 1" in job.stderr.read()
+        assert_all_gone(job)
+
+
+def test_a_second_ctrl_c_kills_at_once():
+    with two_ranks(DEAF, "--grace", 600) as job:
+        os.killpg(job.pid, signal.SIGINT)
+        time.sleep(0.5)
+        assert job.poll() is None
+        os.killpg(job.pid, signal.SIGINT)
+        assert job.wait(5) == 130
+        assert_all_gone(job)
+
+
+@pytest.mark.parametrize("delay", [0.02, 0.1])
+def test_a_stop_during_start_up_is_not_lost(delay):
+    with started([YOKERUN, "--grace", 600, "-np", 1, "sleep", 600]) as job:
+        time.sleep(delay)
+        job.terminate()
+        assert job.wait(15) in (143, -signal.SIGTERM)
+        assert_all_gone(job)
+
+
+@pytest.mark.parametrize("victim", ["yokerun", "mpirun", "both"])
+def test_sigkill_leaves_no_rank_and_touches_nothing_else(victim):
+    # The bystander shares yokerun's process group, as a neighbour in a script does.
+    with two_ranks(DEAF, prefix=["sh", "-c", 'sleep 601 & "$@"; wait', "sh"]) as job:
+        bystander, launcher = sorted(psutil.Process(job.pid).children(), key=lambda child: child.name())
+        mpirun = next(child for child in launcher.children() if child.name() != "yoke-guard")
+        for process in {"yokerun": [launcher], "mpirun": [mpirun], "both": [mpirun, launcher]}[victim]:
+            process.kill()
+        wait_until(lambda: set(session_members(job.pid)) == {job.pid, bystander.pid}, "only the bystander to remain", 5)
+
+
+def test_sigterm_to_mpirun_itself_still_ends_the_job():
+    with two_ranks("echo ready; exec sleep 600") as job:
+        next(child for child in psutil.Process(job.pid).children() if child.name() != "yoke-guard").terminate()
+        assert job.wait(10) == 143
+
+
+def test_other_signals_are_relayed():
+    with two_ranks("trap 'echo relayed; exit 0' USR2; echo ready; while :; do sleep 0.1; done") as job:
+        job.send_signal(signal.SIGUSR2)
+        assert job.communicate(timeout=10)[0] == "relayed\n" * 2
+
+
+def test_as_pid_1():
+    container = unshare("--pid", "--fork", "--mount-proc")
+    zombies = "(true &); sleep 1; cat /proc/1/comm; grep -l 'State:.Z' /proc/[0-9]*/status | wc -l"
+    assert run([*container, YOKERUN, "-np", 1, "sh", "-c", zombies]).stdout == "yokerun\n0\n"
+    with two_ranks("echo ready; exec sleep 600", prefix=container) as job:
+        psutil.Process(job.pid).children()[0].terminate()
+        assert job.wait(10) == 143
+
+
+def test_a_terminal_reaches_rank_0_and_its_ctrl_c_stops_the_job():
+    keyboard, terminal = pty.openpty()
+    own_terminal = "import fcntl,os,sys,termios; fcntl.ioctl(0,termios.TIOCSCTTY,0); os.execv(sys.argv[1],sys.argv[1:])"
+    script = "trap 'echo stopped; exit 0' TERM; read line; echo got $line; while :; do sleep 0.1; done"
+    command = [sys.executable, "-c", own_terminal, YOKERUN, "--timeout", 20, "-np", 1, "sh", "-c", script]
+    with started(command, stdin=terminal) as job:
+        os.write(keyboard, b"typed\n")
+        assert job.stdout.readline() == "got typed\n"
+        os.write(keyboard, b"\x03")
+        assert (job.communicate(timeout=10)[0], job.returncode) == ("stopped\n", 0)
+    os.close(keyboard)
+    os.close(terminal)
