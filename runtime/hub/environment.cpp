@@ -1,7 +1,6 @@
 #include "runtime/hub/environment.h"
 
 #include <pwd.h>
-#include <strings.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/file.h"
+#include "runtime/base/strings.h"
 
 namespace yoke::hub {
 namespace {
@@ -53,10 +53,8 @@ std::string endpoint() {
 }
 
 bool is_offline() {
-  const std::string value = variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"});
-  const auto spellings = {"1", "on", "yes", "true"};
-  return std::any_of(spellings.begin(), spellings.end(),
-                     [&](const char* spelling) { return ::strcasecmp(value.c_str(), spelling) == 0; });
+  const std::string value = lower_case(variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 
 std::string access_token() {

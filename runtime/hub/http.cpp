@@ -3,13 +3,12 @@
 #include <curl/curl.h>
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <array>
-#include <cctype>
 #include <cstdlib>
 #include <exception>
 
 #include "runtime/base/error.h"
+#include "runtime/base/strings.h"
 #include "runtime/hub/environment.h"
 
 namespace yoke::hub {
@@ -42,9 +41,7 @@ struct HttpClient::Transfer {
           static_cast<int>(std::strtol(std::string(line.substr(line.find(' ') + 1)).c_str(), nullptr, 10));
       std::erase_if(response.headers, [](const auto& header) { return !header.first.starts_with("x-"); });
     } else if (const std::size_t colon = line.find(':'); colon != std::string_view::npos) {
-      std::string name(line.substr(0, colon));
-      std::transform(name.begin(), name.end(), name.begin(), [](unsigned char c) { return std::tolower(c); });
-      response.headers.emplace(std::move(name), trimmed(line.substr(colon + 1)));
+      response.headers.emplace(lower_case(std::string(line.substr(0, colon))), trimmed(line.substr(colon + 1)));
     } else if (receive == nullptr) {
       has_enough = response.status / 100 == 3 && response.headers.contains("x-linked-size");
     } else if (response.status == 200) {

@@ -2,8 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <bit>
 #include <queue>
-#include <tuple>
 
 #include "runtime/base/error.h"
 #include "runtime/text/utf8.h"
@@ -11,13 +11,38 @@
 namespace yoke::tokenizing {
 namespace {
 
-std::uint64_t pair_key(std::uint32_t left, std::uint32_t right) { return std::uint64_t{left} << 32 | right; }
+std::uint64_t pack(std::uint32_t high, std::uint32_t low) { return std::uint64_t{high} << 32 | low; }
+std::uint32_t hash_of(std::string_view spelling) { return std::hash<std::string_view>()(spelling); }
+
+template <class Slot, class Stops>
+std::size_t probe(const std::vector<Slot>& table, std::size_t hash, Stops stops) {
+  while (!stops(table[hash &= table.size() - 1])) ++hash;
+  return hash;
+}
 
 }  // namespace
 
-void Bpe::reserve(std::size_t tokens, std::size_t merges) {
-  vocabulary_.reserve(tokens);
-  merges_.reserve(merges);
+Bpe::Bpe(std::size_t tokens, std::size_t merges)
+    : vocabulary_(std::bit_ceil(2 * tokens)), merges_(std::bit_ceil(2 * merges)) {}
+
+std::size_t Bpe::slot_of(std::string_view spelling, std::uint32_t hash) const {
+  return probe(vocabulary_, hash, [&](const Entry& entry) {
+    return entry.id < 0 ||
+           (entry.hash == hash && std::string_view(spellings_).substr(entry.offset, entry.size) == spelling);
+  });
+}
+
+std::size_t Bpe::slot_of(std::int32_t left, std::int32_t right) const {
+  constexpr std::uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
+  return probe(merges_, pack(left, right) * kGoldenRatio >> 32,
+               [&](const Merge& merge) { return merge.rank < 0 || (merge.left == left && merge.right == right); });
+}
+
+void Bpe::add_token(std::string_view spelling, std::int32_t id) {
+  const std::uint32_t hash = hash_of(spelling);
+  vocabulary_[slot_of(spelling, hash)] = {hash, static_cast<std::uint32_t>(spellings_.size()),
+                                          static_cast<std::uint32_t>(spelling.size()), id};
+  spellings_ += spelling;
 }
 
 void Bpe::add_merge(std::string_view left, std::string_view right) {
@@ -25,18 +50,14 @@ void Bpe::add_merge(std::string_view left, std::string_view right) {
     if (const auto id = find(spelling)) return *id;
     throw InputError(fmt::format("merge {} needs `{}`, which is not in the vocabulary", merge_count_, spelling));
   };
-  merges_[pair_key(id_of(left), id_of(right))] = {merge_count_, id_of(std::string(left).append(right))};
+  const Merge merge{id_of(left), id_of(right), merge_count_, id_of(std::string(left).append(right))};
+  merges_[slot_of(merge.left, merge.right)] = merge;
   ++merge_count_;
 }
 
 std::optional<std::int32_t> Bpe::find(std::string_view spelling) const {
-  const auto entry = vocabulary_.find(spelling);
-  return entry == vocabulary_.end() ? std::nullopt : std::optional(entry->second);
-}
-
-const Bpe::Merge* Bpe::find_merge(std::int32_t left, std::int32_t right) const {
-  const auto entry = merges_.find(pair_key(left, right));
-  return entry == merges_.end() ? nullptr : &entry->second;
+  const std::int32_t id = vocabulary_[slot_of(spelling, hash_of(spelling))].id;
+  return id < 0 ? std::nullopt : std::optional(id);
 }
 
 bool Bpe::append_byte_tokens(std::string_view character, std::vector<std::int32_t>& symbols) const {
@@ -83,22 +104,24 @@ void Bpe::encode(std::string_view word, std::vector<std::int32_t>& ids) const {
   std::vector<Link> links(count);
   for (std::int32_t i = 0; i < count; ++i) links[i] = {i - 1, i + 1};
 
-  using Candidate = std::tuple<std::int32_t, std::int32_t, std::int32_t>;  // Rank, left symbol, result.
-  std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> candidates;
+  // Each candidate is a rank and a left symbol, and is stale once either symbol of its pair has changed.
+  std::priority_queue<std::uint64_t, std::vector<std::uint64_t>, std::greater<>> candidates;
   const auto merge_at = [&](std::int32_t left) {
-    return left >= 0 && links[left].next < count ? find_merge(symbols[left], symbols[links[left].next]) : nullptr;
+    return left >= 0 && links[left].next < count ? merges_[slot_of(symbols[left], symbols[links[left].next])] : Merge();
   };
   const auto consider = [&](std::int32_t left) {
-    if (const Merge* merge = merge_at(left)) candidates.emplace(merge->rank, left, merge->result);
+    if (const Merge merge = merge_at(left); merge.rank >= 0) candidates.push(pack(merge.rank, left));
   };
   for (std::int32_t i = 0; i < count; ++i) consider(i);
 
   while (!candidates.empty()) {
-    const auto [rank, left, result] = candidates.top();
+    const std::uint64_t candidate = candidates.top();
     candidates.pop();
-    if (const Merge* merge = merge_at(left); merge == nullptr || merge->result != result) continue;
+    const auto left = static_cast<std::int32_t>(candidate);
+    const Merge merge = merge_at(left);
+    if (pack(merge.rank, left) != candidate) continue;
     const std::int32_t right = links[left].next;
-    symbols[left] = result;
+    symbols[left] = merge.result;
     symbols[right] = kGone;
     links[left].next = links[right].next;
     if (links[left].next < count) links[links[left].next].previous = left;

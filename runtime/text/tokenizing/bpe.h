@@ -1,10 +1,8 @@
 #pragma once
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 namespace yoke::tokenizing {
@@ -19,8 +17,9 @@ class Bpe {
     bool ignore_merges = false;  // A word that is itself a token is taken whole.
   };
 
-  void reserve(std::size_t tokens, std::size_t merges);
-  void add_token(const std::string& spelling, std::int32_t id) { vocabulary_[spelling] = id; }
+  // No more than these may be added.
+  explicit Bpe(std::size_t tokens = 0, std::size_t merges = 0);
+  void add_token(std::string_view spelling, std::int32_t id);
   // After the tokens, most urgent first.
   void add_merge(std::string_view left, std::string_view right);
   void set_options(const Options& options) { options_ = options; }
@@ -31,21 +30,30 @@ class Bpe {
   void encode(std::string_view word, std::vector<std::int32_t>& ids) const;
 
  private:
+  // Both tables are open-addressed and at most half full. Node-based maps miss the cache several times a look-up,
+  // which shows in start-up time for the large vocabularies.
+  struct Entry {
+    std::uint32_t hash = 0;
+    std::uint32_t offset = 0, size = 0;  // In spellings_.
+    std::int32_t id = -1;                // Negative in a free slot.
+  };
   struct Merge {
-    std::int32_t rank;
-    std::int32_t result;
+    std::int32_t left = 0, right = 0;
+    std::int32_t rank = -1;  // Negative in a free slot.
+    std::int32_t result = 0;
   };
-  struct Hash : std::hash<std::string_view> {
-    using is_transparent = void;
-  };
+
+  // Where the key is, or else where it belongs.
+  [[nodiscard]] std::size_t slot_of(std::string_view spelling, std::uint32_t hash) const;
+  [[nodiscard]] std::size_t slot_of(std::int32_t left, std::int32_t right) const;
 
   [[nodiscard]] std::vector<std::int32_t> characters_of(std::string_view word) const;
   bool append_byte_tokens(std::string_view character, std::vector<std::int32_t>& symbols) const;
-  [[nodiscard]] const Merge* find_merge(std::int32_t left, std::int32_t right) const;
 
   Options options_;
-  std::unordered_map<std::string, std::int32_t, Hash, std::equal_to<>> vocabulary_;
-  std::unordered_map<std::uint64_t, Merge> merges_;
+  std::string spellings_;
+  std::vector<Entry> vocabulary_;
+  std::vector<Merge> merges_;
   std::int32_t merge_count_ = 0;
 };
 

@@ -120,7 +120,8 @@ void read_model(const Json& model, Parts& parts) {
   }
   const auto& vocabulary = model.at("vocab").get_ref<const Json::object_t&>();
   const auto& merges = items_of(model.at("merges"));
-  parts.model.reserve(vocabulary.size(), merges.size());
+  parts.model = Bpe(vocabulary.size(), merges.size());
+  parts.tokens.reserve(vocabulary.size());
   for (const auto& [spelling, value] : vocabulary) {
     const std::size_t id = id_of(value);
     parts.model.add_token(spelling, static_cast<std::int32_t>(id));
