@@ -1,0 +1,97 @@
+"""The tokenizer against the `tokenizers` library."""
+
+import json
+import random
+import re
+
+import pytest
+from harness import run
+from text_probe import PROBE, ask
+from text_samples import STYLES, sample_texts, train
+from tokenizers import Tokenizer
+
+
+@pytest.fixture(scope="module", params=["smollm2", *STYLES])
+def folder(request, tmp_path_factory):
+    if request.param == "smollm2":
+        return request.getfixturevalue("smollm2")
+    made = tmp_path_factory.mktemp(request.param)
+    train(request.param).save(str(made / "tokenizer.json"))
+    return made
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+def test_ids_and_text_equal_the_library(folder, reference):
+    texts = sample_texts(2, 10_000)
+    for text, answer in zip(texts, ask(folder, [{"encode": text} for text in texts]), strict=True):
+        ids = reference.encode(text).ids
+        assert answer == {"ids": ids, "text": reference.decode(ids), "with_special": reference.decode(ids, False)}, text
+
+
+def test_streamed_pieces_continue_the_prompt(folder, reference):
+    prompts = [reference.encode(text).ids for text in sample_texts(4, 1000)]
+    endings = [reference.encode(text, add_special_tokens=False).ids for text in sample_texts(5, 1000)]
+    pairs = list(zip(prompts, endings, strict=True))
+    answers = ask(folder, [{"prompt": prompt, "stream": ending} for prompt, ending in pairs])
+    for (prompt, ending), answer in zip(pairs, answers, strict=True):
+        assert reference.decode(prompt) + "".join(answer["pieces"]) == reference.decode(prompt + ending)
+
+
+def test_any_ids_decode_as_in_the_library(folder, reference):
+    """Where a run of byte tokens is not UTF-8 the library blanks all of it, while we keep its whole characters."""
+    rng = random.Random(6)
+    size = reference.get_vocab_size()
+    streams = [[rng.randrange(rng.choice([300, size + 5])) for _ in range(rng.randrange(8))] for _ in range(3000)]
+    for ids, answer in zip(streams, ask(folder, [{"stream": ids} for ids in streams]), strict=True):
+        text, expected = "".join(answer["pieces"]), reference.decode(ids)
+        if getattr(reference.model, "byte_fallback", False) and "\ufffd" in expected:
+            assert re.fullmatch(".*".join(map(re.escape, re.split("\ufffd+", expected))), text, re.DOTALL), ids
+            assert "\ufffd" in text, ids
+        else:
+            assert text == expected, ids
+
+
+LONG_RUNS = ["a" * 10**6, " " * 10**6, "A" * 10**6, " \n" * 500_000, "a" + "\u0301\u0323" * 250_000]
+
+
+def test_a_million_equal_characters_take_seconds(folder):
+    """Quadratic time would need hours."""
+    texts = [long + "." for long in LONG_RUNS[:2]]
+    answers = ask(folder, [{"encode": text} for text in texts], timeout=60)
+    assert [answer["text"].lstrip() for answer in answers] == [text.lstrip() for text in texts]
+    assert len(answers[1]["text"]) > 10**6 - 64
+
+
+@pytest.mark.slow
+def test_a_million_equal_characters_equal_the_library(folder, reference):
+    for text, answer in zip(LONG_RUNS, ask(folder, [{"encode": text} for text in LONG_RUNS]), strict=True):
+        assert answer["ids"] == reference.encode(text).ids
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"model": {"type": "Unigram"}}, "Unigram"),
+        ({"model": {"type": "BPE", "dropout": 0.1}}, "dropout"),
+        ({"model": {"vocab": {"a": 0}, "merges": ["a b"]}}, "`b`"),
+        ({"model": {"vocab": {"a": -1}, "merges": []}}, "token ids"),
+        ({"model": {"merges": []}}, "vocab"),
+        ({"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFKC"}]}}, "NFKC"),
+        ({"pre_tokenizer": {"type": "Whitespace"}}, "Whitespace"),
+        ({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": r"\w+"}, "behavior": "Isolated"}}, r"\w"),
+        ({"pre_tokenizer": {"type": "Split", "pattern": {"String": " "}, "behavior": "Contiguous"}}, "Contiguous"),
+        ({"post_processor": {"type": "RobertaProcessing"}}, "RobertaProcessing"),
+        ({"decoder": {"type": "WordPiece"}}, "WordPiece"),
+        ({"added_tokens": [{"id": 1, "content": "b", "single_word": True}]}, "single_word"),
+    ],
+)
+def test_what_is_missing_is_refused_by_name(tmp_path, change, name):
+    working = {"model": {"vocab": {"a": 0}, "merges": []}, "decoder": {"type": "ByteLevel"}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(working | change))
+    message = run([PROBE, tmp_path], status=2).stderr
+    assert "tokenizer.json" in message
+    assert name in message
