@@ -79,7 +79,7 @@ class Backend {
 
   [[nodiscard]] virtual std::string device_name() const = 0;
   [[nodiscard]] virtual std::size_t free_memory() const = 0;
-  // Bytes a second, measured now.
+  // Bytes a second, measured now. Unlike the rest, one rank may call it alone.
   virtual double measure_read_bandwidth() = 0;
   // Runs `rounds` all-reduces on each path in use, checks their values and times them. Throws RunError on a wrong sum.
   virtual std::vector<AllReduceTiming> check_all_reduce(int rounds) = 0;

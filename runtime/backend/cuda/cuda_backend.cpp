@@ -96,23 +96,15 @@ class CudaBackend final : public Backend {
   double measure_read_bandwidth() override {
     const Phase phase(device_, "measure bandwidth");
     constexpr std::size_t kMostBytes = std::size_t{16} << 30;
-    const std::size_t bytes = std::min(kMostBytes, free_memory() / 2 / mesh_.world.size()) / kReadBlockBytes * kReadBlockBytes;
+    const std::size_t bytes = std::min(kMostBytes, free_memory() / 2) / kReadBlockBytes * kReadBlockBytes;
     const DeviceMemory memory = allocate_device(bytes);
     fill_random_words(stream_->launch(), static_cast<std::uint32_t*>(memory.get()), bytes / 4, 1);
-    // Ranks take turns, in case they share the card.
+    // Several passes in one timing keep a small buffer's start and end from counting.
+    const auto passes = static_cast<int>(ceil_div(kMostBytes, bytes));
     std::array<double, 11> times{};
-    for (int rank = 0; rank < mesh_.world.size(); ++rank) {
-      stream_->drain();
-      mesh_.world.barrier();
-      if (rank != mesh_.world.rank()) continue;
-      // Several passes in one timing keep a small buffer's start and end from counting.
-      const std::size_t passes = ceil_div(kMostBytes, bytes);
-      for (double& time : times) {
-        time = stream_->microseconds([&] { read_through(stream_->launch(), memory.get(), bytes, static_cast<int>(passes)); }) /
-               static_cast<double>(passes);
-      }
+    for (double& time : times) {
+      time = stream_->microseconds([&] { read_through(stream_->launch(), memory.get(), bytes, passes); }) / passes;
     }
-    mesh_.world.barrier();
     std::ranges::sort(times);
     return static_cast<double>(bytes) / times[times.size() / 2] * 1e6;
   }
