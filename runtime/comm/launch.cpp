@@ -16,11 +16,12 @@ Launch read_launch(const std::function<const char*(const char*)>& variable) {
   };
   // mpirun comes first: inside a Slurm allocation its ranks inherit the variables of the srun that started its daemons.
   if (const auto size = number("OMPI_COMM_WORLD_SIZE")) {
-    return {number("OMPI_COMM_WORLD_RANK").value_or(0), size, false, true};
+    return {number("OMPI_COMM_WORLD_RANK").value_or(0), size, false, true,
+            number("OMPI_COMM_WORLD_LOCAL_SIZE") == size};
   }
   const bool has_interface = number("PMIX_RANK") || number("PMI_RANK");
   if (const auto size = number("SLURM_STEP_NUM_TASKS")) {
-    return {number("SLURM_PROCID").value_or(0), size, true, has_interface};
+    return {number("SLURM_PROCID").value_or(0), size, true, has_interface, number("SLURM_STEP_NUM_NODES") == 1};
   }
   if (!has_interface) return {};
   return {number("PMIX_RANK").value_or(number("PMI_RANK").value_or(0)), number("PMI_SIZE"), false, true};

@@ -11,6 +11,7 @@ struct Launch {
   std::optional<int> size = 1;  // Empty where only MPI can tell.
   bool by_srun = false;
   bool has_process_interface = false;  // Without one, MPI cannot find the other ranks.
+  bool on_one_host = false;            // False where it is not known.
 };
 
 // `variable` is getenv, or a stand-in.

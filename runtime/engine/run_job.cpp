@@ -28,10 +28,20 @@ constexpr std::chrono::duration<double> kMpiStartAllowance{8};
   exit_now(launch.rank == 0 ? 2 : 0);
 }
 
+// Open MPI spends a quarter of a second probing for fabrics, which ranks on one host have no use for.
+void skip_fabrics() {
+  for (const char* choice : {"OMPI_MCA_pml", "OMPI_MCA_btl", "OMPI_MCA_mtl"}) {
+    if (std::getenv(choice) != nullptr) return;
+  }
+  setenv("OMPI_MCA_pml", "ob1", 0);
+  setenv("OMPI_MCA_btl", "^openib,uct,ofi,usnic", 0);
+}
+
 // Null for a lone rank, which saves MPI's start-up time.
 std::unique_ptr<Communicator> start_mpi(const Launch& launch, const JobOptions& options, HardExit& hard_exit) {
   if (launch.size == 1) return nullptr;
   if (!launch.has_process_interface) refuse_split_worlds(launch);
+  if (launch.on_one_host) skip_fabrics();
 
   const auto limit = options.step_timeout + kMpiStartAllowance;
   hard_exit.arm(limit, 1,

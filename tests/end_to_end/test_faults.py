@@ -22,7 +22,7 @@ from harness import (
     yoke_command,
 )
 
-FAULTS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "hang": 0}
+FAULTS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "hang": 0, "terminate": signal.SIGTERM}
 REQUEST = to_json_lines([{"prompt_token_ids": list(range(40)), "max_tokens": 4, "ignore_eos": True}])
 
 
@@ -42,7 +42,7 @@ def with_fault(fault, line):
     return ["env", *(f"{name}={value}" for name, value in variables.items())]
 
 
-def strike(model, folder, fault, victim, phase, device="cpu", ranks=2):
+def strike(model, folder, fault, victim, phase, device="cpu", ranks=2, wrapper=()):
     """Runs a job whose `victim` meets `fault` on entering `phase`. Returns its status and its only error line."""
     # Starting CUDA and NCCL takes seconds in which no progress is reported.
     step_timeout = 60 if fault == "kill" else 2 if device == "cpu" else 10
@@ -52,7 +52,7 @@ def strike(model, folder, fault, victim, phase, device="cpu", ranks=2):
     work = ["serve", "--port", 0] if phase == "idle" else ["generate", "--input", folder / "in.jsonl"]
     flags = ["--model", model, "--random-weights", "--log-level", "debug", "--step-timeout", step_timeout]
     commands = [[YOKE, *work, *flags, "--threads", 1, *device_flags(ranks, device)] for _ in range(ranks)]
-    commands[victim][:0] = with_fault(fault, f"phase: {phase}")
+    commands[victim][:0] = [*wrapper, *with_fault(fault, f"phase: {phase}")]
     command = each_rank_its_own(commands, "--mca", "btl_vader_backing_directory", shared_memory)
     nccl_files = {name for name in os.listdir("/dev/shm") if name.startswith("nccl")}
 
@@ -93,8 +93,37 @@ def test_stalled_all_reduce_check_lists_the_likely_causes(tiny_shape, tmp_path):
     assert all(cause in ending[1] for cause in ("ACS", "IOMMU", "interface", "/dev/shm"))
 
 
+def test_a_death_on_another_host_is_named_before_the_launcher_kills_the_rest(tiny_shape, tmp_path):
+    other_host = ["unshare", "--uts", "sh", "-c", 'hostname elsewhere && exec "$@"', "sh"]
+    if run([*other_host, "true"], status=None).returncode:
+        pytest.skip("needs the right to make a UTS namespace")
+    status, error = strike(tiny_shape, tmp_path, "kill", 1, "decode", wrapper=other_host)
+    assert status != 0
+    assert error.startswith("rank 1 on elsewhere (step 2, decode) died")
+
+
+def test_a_signal_to_any_rank_ends_start_up(tiny_shape):
+    command = [YOKE, "generate", "--model", tiny_shape, "--random-weights", "--input", "-", "--log-level", "debug"]
+    commands = [[*with_fault(fault, "phase: load"), *command, "--device", "cpu"] for fault in ("hang", "terminate")]
+    result = run(each_rank_its_own(commands), status=128 + signal.SIGTERM, timeout=15)
+    assert errors(result.stderr) == ["stopped by a signal during load"]
+
+
+def test_nan_logits_are_an_error(smollm2, tmp_path, device):
+    weights = bytearray((smollm2 / "model.safetensors").read_bytes())
+    header_size = int.from_bytes(weights[:8], "little")
+    start = 8 + header_size + json.loads(weights[8 : 8 + header_size])["model.norm.weight"]["data_offsets"][0]
+    weights[start : start + 2] = b"\xc0\x7f"  # A bfloat16 NaN.
+    (tmp_path / "model.safetensors").write_bytes(weights)
+    (tmp_path / "config.json").symlink_to(smollm2 / "config.json")
+    result = run_yoke("generate", "--model", tmp_path, "--input", "-", stdin=REQUEST, ranks=2, device=device, status=1)
+    (tmp_path / "model.safetensors").unlink()
+    assert "logits are NaN" in errors(result.stderr)[0]
+    assert not result.stdout
+
+
 def test_a_rank_that_never_starts_mpi_ends_the_job(tiny_shape):
-    command = [YOKE, "generate", "--model", tiny_shape, "--step-timeout", 1]
+    command = [YOKE, "generate", "--model", tiny_shape, "--input", "-", "--step-timeout", 1]
     result = run(each_rank_its_own([command, ["sleep", 60]]), status=1, timeout=20)
     assert "MPI did not start" in errors(result.stderr)[0]
 

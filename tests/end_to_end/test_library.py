@@ -10,6 +10,7 @@ CASES = {
     "engines come and go on part of the world": 3,
     "one rank needs no MPI": 1,
     "a failure on one rank is a status on all and a second try works": 2,
+    "a stopped rank is a status on the other": 2,
     "MPI without threads is refused": 2,
 }
 

@@ -1,4 +1,6 @@
 // libyoke as an embedding program sees it. tests/end_to_end/test_library.py starts each case under mpirun.
+#include <unistd.h>
+
 #include <array>
 #include <csignal>
 #include <cstdlib>
@@ -131,6 +133,27 @@ TEST_CASE("a failure on one rank is a status on all and a second try works") {
   options = tiny_model();
   REQUIRE(yoke_create(MPI_COMM_WORLD, &options, &engine) == YOKE_OK);
   CHECK(yoke_destroy(engine) == YOKE_OK);
+}
+
+TEST_CASE("a stopped rank is a status on the other") {
+  const OwnMpi mpi;
+  yoke_options options = tiny_model();
+  options.device = "cpu";
+  options.step_timeout = 2;
+  yoke_engine* engine = nullptr;
+  REQUIRE(yoke_create(MPI_COMM_WORLD, &options, &engine) == YOKE_OK);
+  pid_t victim = getpid();
+  MPI_Bcast(&victim, sizeof(victim), MPI_BYTE, 1, MPI_COMM_WORLD);
+  if (mpi.rank == 0) {
+    kill(victim, SIGSTOP);
+    submit(engine, YOKE_DEFAULT);
+    yoke_event event;
+    while (yoke_stream(engine, -1, &event) == YOKE_OK) {
+    }
+    CHECK_THAT(yoke_last_error(), HAS_TEXT("rank 1 on") && HAS_TEXT("has not answered"));
+  }
+  CHECK(yoke_destroy(engine) == YOKE_RUN_ERROR);
+  kill(victim, SIGCONT);
 }
 
 TEST_CASE("MPI without threads is refused") {
