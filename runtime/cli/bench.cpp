@@ -48,13 +48,15 @@ void bench_steps(Job& job, const Settings& settings) {
   EngineOptions options = settings.engine;
   options.prefill_first = true;
   for (const DecodeCase shape : cases.decode) options = with_room_for(options, shape.batch);
-  if (job.rank() != 0) return void(follow(job, options));
 
   Engine engine(job, options);
+  // Collective, and over on every rank before a step may use the back end.
+  const double bandwidth = job.backend().measure_read_bandwidth();
+  job.mesh().world.barrier();
+  if (job.rank() != 0) return engine.close();
   StepTimer timer(job, engine, bench_sampling(settings.sampling));
   for (const DecodeCase shape : cases.decode) timer.check(shape);
   for (const int tokens : cases.prefill) timer.check_prefill(tokens);
-  const double bandwidth = job.backend().measure_read_bandwidth();
   const int sharers = job.on_cuda() ? job.device().ranks_on_device : 1;
   log::info("{} reads {:.1f} GB/s", engine.info().device_name, bandwidth / 1e9);
 

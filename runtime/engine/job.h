@@ -37,7 +37,7 @@ struct JobOptions {
   log::Level log_level = log::Level::info;
 };
 
-// Calls marked collective are made by every rank, from one thread at a time, and not while an Engine is open.
+// Calls marked collective are made by every rank, from one thread at a time, and not while an Engine has work.
 // A rank that meets an error just throws: fail() tells the others, whose waits then throw JobError.
 class Job {
  public:
