@@ -24,8 +24,6 @@ std::optional<Number> parse_number(std::string_view text) {
   return error == std::errc{} && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
 }
 
-bool is_unbounded(double most) { return most == std::numeric_limits<float>::max(); }
-
 }  // namespace
 
 std::optional<bool> parse_boolean(std::string_view text) {
@@ -72,14 +70,14 @@ std::uint64_t SettingValue::seed() const {
 double SettingValue::number(double least, double most) const {
   const double value = parse_number<double>(typed).value_or(NAN);
   if (value >= least && value <= most) return value;
-  refuse(is_unbounded(most) ? fmt::format("a number, {} or more", least)
-                            : fmt::format("a number from {} to {}", least, most));
+  refuse(most == std::numeric_limits<float>::max() ? fmt::format("a number, {} or more", least)
+                                                   : fmt::format("a number from {} to {}", least, most));
 }
 
 double SettingValue::positive(double most) const {
   const double value = parse_number<double>(typed).value_or(NAN);
   if (value > 0 && value <= most) return value;
-  refuse(is_unbounded(most) ? "a number above 0" : fmt::format("a number above 0 and at most {}", most));
+  refuse(fmt::format("a number above 0 and at most {}", most));
 }
 
 std::size_t SettingValue::bytes() const {

@@ -24,7 +24,7 @@ struct SettingValue {
   [[nodiscard]] int integer(int least, int most = std::numeric_limits<int>::max()) const;
   [[nodiscard]] std::uint64_t seed() const;
   [[nodiscard]] double number(double least, double most = std::numeric_limits<float>::max()) const;
-  [[nodiscard]] double positive(double most = std::numeric_limits<float>::max()) const;
+  [[nodiscard]] double positive(double most) const;
   // 46GB, 80GiB or 512MiB; a bare number is GB.
   [[nodiscard]] std::size_t bytes() const;
   // The index of the value among `choices`.

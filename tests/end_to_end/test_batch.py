@@ -1,0 +1,254 @@
+"""yoke generate over JSON Lines: order, bad lines, files as people save them, and resuming after a kill."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+
+import pytest
+from harness import (
+    from_json_lines,
+    generate,
+    kill_session,
+    run,
+    run_yoke,
+    session_members,
+    started,
+    to_json_lines,
+    wait_until,
+    yoke_command,
+)
+
+FLAGS = ("--random-weights", "--threads", 1)
+
+
+class Batch:
+    def __init__(self, model, folder):
+        self.model, self.input, self.output = model, folder / "données in.jsonl", folder / "out.jsonl"
+
+    def write(self, count, max_tokens=40):
+        """Lengths vary, so requests end out of order."""
+        lengths = (1 + i * 7 % max_tokens for i in range(count))
+        requests = [{"id": f"r{i}", "prompt_token_ids": [i % 512], "max_tokens": n} for i, n in enumerate(lengths)]
+        self.input.write_text(to_json_lines(requests))
+        return requests
+
+    def command(self, *flags, **job):
+        files = ["--model", self.model, "--input", self.input, "--output", self.output]
+        return yoke_command("generate", *files, *FLAGS, *flags, **job)
+
+    def run(self, *flags, status=0):
+        return run(self.command(*flags), status).stderr
+
+    def size(self):
+        return self.output.stat().st_size if self.output.exists() else 0
+
+    def records(self):
+        return from_json_lines(self.output.read_text())
+
+
+@pytest.fixture
+def batch(tiny_shape, tmp_path):
+    return Batch(tiny_shape, tmp_path)
+
+
+def shape_of(records):
+    return [(record["id"], len(record["token_ids"])) for record in records]
+
+
+def shape_asked(requests):
+    return [(request["id"], request["max_tokens"]) for request in requests]
+
+
+def test_records_come_once_and_in_order(batch):
+    requests = batch.write(300)
+    records = generate(batch.model, requests, *FLAGS, ranks=2)
+    assert shape_of(records) == shape_asked(requests)
+    assert list(records[0]) == ["id", "text", "prompt_token_ids", "token_ids", "logprobs", "finish_reason"]
+
+
+def test_bad_lines_get_error_records_and_the_rest_run(batch):
+    bad = {
+        "{'prompt': 'a'}": "not valid JSON",
+        "[1]": "JSON object",
+        '{"id": 5}': "exactly one",
+        '{"prompt": "a", "prompt_token_ids": [1]}': "exactly one",
+        '{"prompt": "a"}': "tokenizer",
+        '{"prompt_token_ids": [1], "max_token": 1}': "'max_tokens'",
+        '{"prompt_token_ids": [1], "temperature": "0"}': "'temperature' must be a number",
+        '{"prompt_token_ids": [1], "top_p": 7}': "top_p",
+        '{"prompt_token_ids": [1.5]}': "prompt_token_ids",
+        '{"prompt_token_ids": [512]}': "token id 512",
+        json.dumps({"prompt_token_ids": [1] * 4096}): "max_model_len",
+        "[" * 1000: "nested",
+        '"' + "a" * (17 << 20): "longer than the limit",
+    }
+    good = '{"prompt_token_ids": [1], "max_tokens": 2.0, "stop": null}'
+    batch.input.write_text("".join(f"{line}\n\n{good}\n" for line in bad))
+    assert f"{len(bad)} of {2 * len(bad)} lines are bad" in batch.run(status=2)
+    records = batch.records()
+    for i, cause in enumerate(bad.values()):
+        assert records[2 * i]["line"] == 3 * i + 1
+        assert cause in records[2 * i]["error"]
+        assert len(records[2 * i + 1]["token_ids"]) == 2
+    assert records[4]["id"] == 5
+    batch.run("--resume", status=2)
+    assert batch.records() == records
+
+
+def test_files_as_people_save_them(batch):
+    clean = '{"id": "é☕", "prompt_token_ids": [1]}\n{"prompt_token_ids": [2]}\n'
+    outputs = set()
+    for text in (clean, "\ufeff" + clean, clean.replace("\n", "\r\n"), clean.replace("\n", "\n \n"), clean.strip()):
+        batch.input.write_bytes(text.encode())
+        batch.run("--overwrite", "--seed", 1, "--max-tokens", 3)
+        outputs.add(batch.output.read_text())
+    assert len(outputs) == 1
+    assert [record["id"] for record in batch.records()] == ["é☕", 1]
+    batch.input.write_bytes(clean.encode("utf-16"))
+    assert "UTF-8" in batch.run("--overwrite", status=2)
+
+
+def test_the_logged_seed_repeats_a_job_whose_equal_lines_differ(batch):
+    batch.input.write_text(to_json_lines([{"prompt_token_ids": [1], "max_tokens": 8}] * 3))
+    seed = batch.run().partition("the seed is ")[2].partition(";")[0]
+    first = batch.records()
+    assert len({tuple(record["token_ids"]) for record in first}) == 3
+    batch.run("--overwrite", "--seed", seed)
+    assert batch.records() == first
+
+
+def test_a_slow_pipe_gets_each_answer_before_its_next_line(batch):
+    command = yoke_command("generate", "--model", batch.model, "--input", "-", *FLAGS)
+    with started(["timeout", 60, *command], stdin=subprocess.PIPE) as process:
+        for request in batch.write(3):
+            print(json.dumps(request), file=process.stdin, flush=True)
+            assert json.loads(process.stdout.readline())["id"] == request["id"]
+        process.stdin.close()
+        assert process.wait(20) == 0
+
+
+def test_nothing_is_overwritten_unasked_or_for_a_job_that_cannot_start(batch, tmp_path):
+    batch.write(2)
+    batch.output.write_text("precious\n")
+    assert "--overwrite" in batch.run(status=2)
+    assert "cannot resume" in batch.run("--resume", status=2)
+    batch.run("--overwrite", "--pipeline-parallel-size", 2, status=2)
+    batch.model = tmp_path
+    batch.run("--overwrite", status=2)
+    assert batch.output.read_text() == "precious\n"
+    batch.output = batch.input
+    assert "both the input and the output" in batch.run("--overwrite", status=2)
+
+
+def test_a_full_disk_is_a_failure(batch):
+    batch.write(2)
+    batch.output = "/dev/full"
+    assert run(batch.command(ranks=2), 1).stderr.count("No space left") == 1
+
+
+def test_kills_at_random_moments_lose_and_double_nothing(batch):
+    requests = batch.write(1200)
+    batch.run("--seed", 3, "--dtype", "float32")
+    whole, expected = batch.size(), batch.records()
+    batch.output.unlink()
+    moments = random.Random(0)
+    for kill in range(5):
+        with started(batch.command("--resume", "--seed", 3, "--dtype", "float32", ranks=1 + kill % 2)) as process:
+            goal = kill * whole // 7 + moments.randrange(whole // 20) if kill else 0
+            wait_until(lambda goal=goal: batch.output.exists() and batch.size() >= goal, "some output")
+            kill_session(process.pid)
+            wait_until(lambda: not session_members(process.pid), "the ranks to die")
+        assert batch.size() < whole
+        # As if the kill had come in mid-write.
+        os.truncate(batch.output, max(0, batch.size() - moments.randrange(100)))
+    assert "resuming after" in batch.run("--resume", "--dtype", "float32")
+    records = batch.records()
+    assert shape_of(records) == shape_asked(requests)
+    # Other batches round differently, which now and then tips a draw. Other noise would change every one.
+    assert sum(a["token_ids"] == b["token_ids"] for a, b in zip(records, expected, strict=True)) > 1190
+
+
+@pytest.mark.parametrize(("launcher", "ending"), [(None, signal.SIGINT), ("yokerun", signal.SIGTERM)])
+def test_a_signal_keeps_what_is_finished(batch, launcher, ending):
+    requests = batch.write(1200)
+    with started(batch.command("--max-num-seqs", 4, launcher=launcher, ranks=2 if launcher else 1)) as process:
+        wait_until(batch.size, "some output")
+        assert "another job is writing" in batch.run("--resume", status=2)
+        process.send_signal(ending)
+        assert process.wait(20) == 128 + ending
+    assert 0 < len(batch.records()) < len(requests)
+    batch.run("--resume")
+    assert shape_of(batch.records()) == shape_asked(requests)
+
+
+def test_resume_refuses_another_job(batch, tmp_path):
+    batch.model = shutil.copytree(batch.model, tmp_path / "model")
+    batch.write(5)
+    batch.run()
+    lines = batch.output.read_text().splitlines(keepends=True)
+    batch.output.write_text("".join(lines[:3]))
+    for file, old, new, cause in [
+        (batch.input, "[4]", "[9]", "the input has changed"),
+        (batch.model / "config.json", "10000.0", "500.0", "the model has changed"),
+        (batch.output, lines[1], "", "line 2 does not answer"),
+        (tmp_path / "out.jsonl.resume", '"format":1', '"format":2', "newer release"),
+    ]:
+        text = file.read_text()
+        file.write_text(text.replace(old, new))
+        before = batch.output.read_text()
+        assert cause in batch.run("--resume", status=2)
+        assert batch.output.read_text() == before
+        file.write_text(text)
+    assert "sampling settings have changed" in batch.run("--resume", "--top-k", 3, status=2)
+    batch.run("--resume")
+    assert len(batch.records()) == 5
+
+
+def test_a_state_file_of_format_1_still_resumes(batch, tmp_path):
+    batch.write(2)
+    batch.output.write_text('{"id":"r0","token_ids":[1]}\n')
+    (tmp_path / "out.jsonl.resume").write_text(
+        'STATE'
+    )
+    batch.run("--resume", "--top-p", 0.9)
+    assert shape_of(batch.records()) == [("r0", 1), ("r1", 8)]
+
+
+def test_memory_does_not_grow_with_the_file(batch):
+    def peak_megabytes(lines):
+        line = json.dumps({"id": "x" * 20_000, "prompt_token_ids": [1], "max_tokens": 1}) + "\n"
+        batch.input.write_text(line * lines)
+        env = {"ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=1"}
+        peak = 0
+        with started(batch.command("--overwrite", "--kv-cache-tokens", 4096), env) as process:
+
+            def ended():
+                nonlocal peak
+                with open(f"/proc/{process.pid}/status") as status:
+                    peak = max([peak, *(int(row.split()[1]) for row in status if row.startswith("VmHWM"))])
+                return process.poll() is not None
+
+            wait_until(ended, "the job")
+        assert process.returncode == 0
+        assert batch.size() > len(line) * lines
+        batch.input.unlink()
+        batch.output.unlink()
+        return peak / 1e3
+
+    assert peak_megabytes(12_000) - peak_megabytes(2000) < 70  # The file grows by 200 MB.
+
+
+def test_prompts_and_chats_print_the_text_of_their_records(smollm2):
+    flags = ["--model", smollm2, "--temperature", 0, "--max-tokens", 8, "--dtype", "float32"]
+    prompt, turn = "The capital of France is", "What is the capital of Italy?"
+    requests = [{"prompt": prompt}, {"messages": [{"role": "user", "content": turn}]}]
+    raw, chat = (record["text"] for record in generate(smollm2, requests, *flags[2:]))
+    assert raw.startswith(" Paris")
+    assert "Rome" in chat
+    assert run_yoke("generate", *flags, "--prompt", prompt, ranks=2).stdout == raw + "\n"
+    both = ["generate", *flags, "--prompt", prompt, "--chat", turn]
+    assert run_yoke(*both).stdout == f"{prompt}{raw}\n\n{turn}\n{chat}\n"
+    assert [record["text"] for record in from_json_lines(run_yoke(*both, "--json").stdout)] == [raw, chat]

@@ -1,0 +1,193 @@
+"""The official client against real SmolLM2 on two ranks. Every response is validated against the client's types."""
+
+import pytest
+from server import serving
+
+openai = pytest.importorskip("openai")
+
+KEY = "key-that-stays-secret"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+COUNTING = "One, two, three, four,"
+GREEDY = {"model": "smol", "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def server(smollm2):
+    flags = ["--served-model-name", "smol", "--dtype", "float32", "--max-model-len", 256, "--log-level", "debug"]
+    with serving(smollm2, *flags, ranks=2, launcher="yokerun", env={"YOKE_API_KEY": KEY}) as running:
+        yield running
+
+
+def make_client(server, key=KEY, strict=True):
+    transport = openai.DefaultHttpxClient(trust_env=False)
+    options = {"max_retries": 0, "http_client": transport, "_strict_response_validation": strict}
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, **options)
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    return make_client(server)
+
+
+@pytest.fixture(scope="module")
+def lax_client(server):
+    """The client's types forbid two nulls that OpenAI sends: a text chunk's finish_reason, and echo's first score."""
+    return make_client(server, strict=False)
+
+
+@pytest.fixture(scope="module")
+def reference(smollm2):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(smollm2), AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
+
+
+def test_models(client):
+    assert [model.id for model in client.models.list()] == ["smol"]
+    assert client.models.retrieve("smol").id == "smol"
+
+
+def test_chat_reply_and_usage_match_transformers(client, reference):
+    tokenizer, model = reference
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    length = prompt["input_ids"].shape[1]
+    expected = model.generate(**prompt, max_new_tokens=20, do_sample=False)[0, length:]
+    reply = client.chat.completions.create(messages=QUESTION, max_completion_tokens=20, **GREEDY)
+    assert reply.choices[0].message.content == tokenizer.decode(expected, skip_special_tokens=True)
+    assert reply.choices[0].finish_reason == "stop"
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (length, len(expected))
+
+
+def test_chat_stream_joins_to_the_whole_reply(client):
+    parts = [{"role": "user", "content": [{"type": "text", "text": QUESTION[0]["content"]}]}]
+    whole = client.chat.completions.create(messages=QUESTION, max_tokens=5, **GREEDY)
+    *chunks, last = client.chat.completions.create(
+        messages=parts, max_tokens=5, stream=True, stream_options={"include_usage": True}, **GREEDY
+    )
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 4 + ["length"]
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert last.usage.prompt_tokens_details.cached_tokens >= 32
+
+
+def test_a_reply_can_be_sent_back_as_history(client):
+    with client.chat.completions.stream(messages=QUESTION, max_tokens=3, **GREEDY) as stream:
+        message = stream.get_final_completion().choices[0].message
+    history = [*QUESTION, message.model_dump(), {"role": "user", "content": "And of Spain?"}]
+    assert client.chat.completions.create(messages=history, max_tokens=1, **GREEDY).usage.prompt_tokens > 50
+
+
+def test_characters_that_span_tokens_arrive_whole(lax_client):
+    options = {"prompt": "🦊🦊🦊🦊🦊🦊", "max_tokens": 9, **GREEDY}
+    pieces = [chunk.choices[0].text for chunk in lax_client.completions.create(stream=True, **options)]
+    whole = lax_client.completions.create(logprobs=0, **options).choices[0]
+    assert "".join(pieces) == whole.text == "🦊🦊🦊"
+    assert "" in pieces
+    assert whole.logprobs.tokens[0].startswith("bytes:\\xf0")
+
+
+@pytest.mark.parametrize(
+    ("stop", "pieces"),
+    [
+        ("x, sev", [" five", ",", " si", "", ""]),
+        (["six, nine", "seven"], [" five", ",", " ", "", "six, "]),
+    ],
+)
+def test_only_what_may_begin_a_stop_string_is_held_back(lax_client, stop, pieces):
+    options = {"prompt": COUNTING, "max_tokens": 12, "stop": stop, **GREEDY}
+    assert [chunk.choices[0].text for chunk in lax_client.completions.create(stream=True, **options)] == pieces
+    whole = lax_client.completions.create(**options).choices[0]
+    assert (whole.text, whole.finish_reason) == ("".join(pieces), "stop")
+
+
+def test_seed_and_n(client):
+    def texts(prompt="Once upon a time", **options):
+        reply = client.completions.create(model="smol", prompt=prompt, max_tokens=6, temperature=1.5, **options)
+        assert [choice.index for choice in reply.choices] == list(range(len(reply.choices)))
+        return [choice.text for choice in reply.choices]
+
+    three = texts(seed=7, n=3)
+    assert len(set(three)) == 3
+    assert texts(seed=7) == three[:1]
+    assert texts([COUNTING, "Once upon a time"], seed=7, n=2)[2:] == three[:2]
+    assert texts(seed=8) != three[:1]
+
+
+def test_echo_scores_the_prompt_as_transformers_does(lax_client, reference):
+    tokenizer, model = reference
+    text = "Le café is open until nine."
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    expected = model(ids).logits[0].log_softmax(-1).detach()
+    for prompt, max_tokens in [(text, 0), ([ids[0].tolist()], 1)]:
+        choice = lax_client.completions.create(prompt=prompt, echo=True, logprobs=2, max_tokens=max_tokens, **GREEDY)
+        echoed, scores = choice.choices[0].text, choice.choices[0].logprobs
+        tokens = ids[0].tolist() + [expected[-1].argmax().item()] * max_tokens
+        assert echoed == tokenizer.decode(tokens) == "".join(scores.tokens)
+        assert all(echoed.startswith(*place) for place in zip(scores.tokens, scores.text_offset, strict=True))
+        assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
+        wanted = [expected[i, token].item() for i, token in enumerate(tokens[1:])]
+        assert scores.token_logprobs[1:] == pytest.approx(wanted, abs=1e-3)
+        best = [max(top.values()) for top in scores.top_logprobs[1:]]
+        assert best == pytest.approx(expected.max(-1).values[: len(best)].tolist(), abs=1e-3)
+
+
+def test_chat_logprobs(client):
+    choice = client.chat.completions.create(messages=QUESTION, max_tokens=3, logprobs=True, top_logprobs=4, **GREEDY)
+    message, scores = choice.choices[0].message, choice.choices[0].logprobs.content
+    assert b"".join(bytes(score.bytes) for score in scores).decode() == message.content
+    for score in scores:
+        alternatives = [top.logprob for top in score.top_logprobs]
+        assert len(alternatives) == 4
+        assert alternatives == sorted(alternatives, reverse=True)
+        assert (score.token, score.logprob) == (score.top_logprobs[0].token, alternatives[0])
+
+
+def test_penalties_and_bias_reach_the_sampler(client, reference):
+    def text(**options):
+        return client.completions.create(prompt=COUNTING, max_tokens=4, **GREEDY, **options).choices[0].text
+
+    assert text() == " five, six,"
+    assert text(logit_bias={str(reference[0].encode(" cat")[0]): 100}) == " cat" * 4
+    assert "," not in text(extra_body={"repetition_penalty": 50})
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"extra_body": {"temprature": 1}}, "temprature"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "image_url"),
+        ({"messages": []}, "messages"),
+        ({"top_p": 2}, "top_p"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"max_tokens": 250}, "context length"),
+        ({"messages": [{"role": "user", "content": "word " * 300}], "stream": True}, "context length"),
+    ],
+)
+def test_refusals_name_their_cause(client, options, named):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.chat.completions.create(**{"messages": QUESTION, **GREEDY, **options})
+    assert named in refusal.value.body["message"]
+    assert refusal.value.body.keys() == {"message", "type", "param", "code"}
+
+
+def test_wrong_model_and_key(server, client):
+    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+        client.completions.create(model="other", prompt="a")
+    for key in (KEY[:-1], KEY + KEY, "x" * len(KEY)):
+        with pytest.raises(openai.AuthenticationError):
+            make_client(server, key).models.list()
+    assert server.call("/v1/models")[0] == 401
+    assert server.call("/health") == (200, {"status": "ok"})
+
+
+def test_the_log_has_neither_key_nor_prompts(server, client):
+    client.completions.create(prompt="Confidential", max_tokens=1, **GREEDY)
+    with pytest.raises(openai.BadRequestError):
+        client.completions.create(prompt="Confidential", max_tokens=-1, **GREEDY)
+    assert KEY not in server.log()
+    assert "Confidential" not in server.log()

@@ -1,0 +1,25 @@
+// A YAML config, and every setting's reading of its values.
+#include "runtime/cli/config_file.h"
+
+#include <cstdint>
+
+#include "runtime/base/error.h"
+#include "runtime/cli/setting_table.h"
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  using namespace yoke;
+  try {
+    Settings settings;
+    for (const ConfigEntry& entry : parse_config({reinterpret_cast<const char*>(data), size}, "job.yaml")) {
+      for (const SettingGroup& group : setting_groups()) {
+        for (const Setting& setting : group.settings) {
+          if (setting.name != entry.key) continue;
+          for (const std::string& value : entry.values) setting.apply(settings, {value, entry.key});
+        }
+      }
+    }
+  } catch (const InputError&) {
+    return 0;
+  }
+  return 0;
+}
