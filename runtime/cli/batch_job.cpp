@@ -30,8 +30,12 @@ struct Finished {
 // it is left to the main thread.
 class OrderedRequests final : public RequestSource {
  public:
-  OrderedRequests(LineReader& input, const BatchOutput& output)
-      : input_(input), defaults_(output.sampling()), next_index_(output.resumed().records), tally_(output.resumed()) {}
+  OrderedRequests(Job& job, LineReader& input, const BatchOutput& output)
+      : job_(job),
+        input_(input),
+        defaults_(output.sampling()),
+        next_index_(output.resumed().records),
+        tally_(output.resumed()) {}
 
   void feed(Engine& engine) {
     engine_ = &engine;
@@ -39,7 +43,7 @@ class OrderedRequests final : public RequestSource {
   }
 
   std::optional<Request> next() override {
-    while (held_bytes_ < kMaxHeldBytes) {
+    while (held_bytes_ < kMaxHeldBytes && job_.stop_signal() == 0) {
       const auto line = input_.next();
       if (!line) break;
       auto record = std::make_shared<BatchRecord>(read_record(*line, next_index_++, defaults_, *engine_));
@@ -53,6 +57,7 @@ class OrderedRequests final : public RequestSource {
       }
       if (++errors_seen_ <= kMaxLoggedErrors) log::warning("line {}: {}", record->line, record->error);
       fill(*slot, *record);
+      job_.progress().advance();  // A long run of bad lines is no stall.
     }
     exhausted_ = input_.exhausted();
     return std::nullopt;
@@ -91,6 +96,7 @@ class OrderedRequests final : public RequestSource {
     slot = {std::move(line), !record.error.empty()};
   }
 
+  Job& job_;
   LineReader& input_;
   const SamplingOptions& defaults_;
   const Engine* engine_ = nullptr;
@@ -121,7 +127,7 @@ void log_seed(const Settings& settings, std::uint64_t seed) {
 
 int run_batch(Job& job, const Settings& settings, LineReader input) {
   BatchOutput output(settings, input, job.progress());
-  OrderedRequests requests(input, output);
+  OrderedRequests requests(job, input, output);
   Engine engine(job, settings.engine);
   engine.check({{0}}, output.sampling());
   output.start(engine.info());

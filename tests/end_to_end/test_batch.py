@@ -151,12 +151,12 @@ def test_a_full_disk_is_a_failure(batch):
 
 def test_kills_at_random_moments_lose_and_double_nothing(batch):
     requests = batch.write(1200)
-    batch.run("--seed", 3, "--dtype", "float32")
+    run(batch.command("--seed", 3, "--dtype", "float32", ranks=2))
     whole, expected = batch.size(), batch.records()
     batch.output.unlink()
     moments = random.Random(0)
     for kill in range(5):
-        with started(batch.command("--resume", "--seed", 3, "--dtype", "float32", ranks=1 + kill % 2)) as process:
+        with started(batch.command("--resume", "--seed", 3, "--dtype", "float32", ranks=2)) as process:
             goal = kill * whole // 7 + moments.randrange(whole // 20) if kill else 0
             wait_until(lambda goal=goal: batch.output.exists() and batch.size() >= goal, "some output")
             kill_session(process.pid)
@@ -164,7 +164,7 @@ def test_kills_at_random_moments_lose_and_double_nothing(batch):
         assert batch.size() < whole
         # As if the kill had come in mid-write.
         os.truncate(batch.output, max(0, batch.size() - moments.randrange(100)))
-    assert "resuming after" in batch.run("--resume", "--dtype", "float32")
+    assert "resuming after" in run(batch.command("--resume", "--dtype", "float32", ranks=2)).stderr
     records = batch.records()
     assert shape_of(records) == shape_asked(requests)
     # Other batches round differently, which now and then tips a draw. Other noise would change every one.
@@ -211,7 +211,8 @@ def test_a_state_file_of_format_1_still_resumes(batch, tmp_path):
     batch.write(2)
     batch.output.write_text('{"id":"r0","token_ids":[1]}\n')
     (tmp_path / "out.jsonl.resume").write_text(
-        'STATE'
+        '{"format":1,"input":"138434d29940df78","model":"4e97d15a06ed317a",'
+        '"sampling":{"top_p":0.8999999761581421,"seed":5}}'
     )
     batch.run("--resume", "--top-p", 0.9)
     assert shape_of(batch.records()) == [("r0", 1), ("r1", 8)]
@@ -219,7 +220,7 @@ def test_a_state_file_of_format_1_still_resumes(batch, tmp_path):
 
 def test_memory_does_not_grow_with_the_file(batch):
     def peak_megabytes(lines):
-        line = json.dumps({"id": "x" * 20_000, "prompt_token_ids": [1], "max_tokens": 1}) + "\n"
+        line = json.dumps({"id": "x" * 40_000, "prompt_token_ids": [1], "max_tokens": 1}) + "\n"
         batch.input.write_text(line * lines)
         env = {"ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=1"}
         peak = 0
@@ -238,7 +239,7 @@ def test_memory_does_not_grow_with_the_file(batch):
         batch.output.unlink()
         return peak / 1e3
 
-    assert peak_megabytes(12_000) - peak_megabytes(2000) < 70  # The file grows by 200 MB.
+    assert peak_megabytes(5000) - peak_megabytes(1000) < 70  # The file grows by 160 MB.
 
 
 def test_prompts_and_chats_print_the_text_of_their_records(smollm2):

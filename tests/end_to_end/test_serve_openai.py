@@ -4,6 +4,7 @@ import pytest
 from server import serving
 
 openai = pytest.importorskip("openai")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The client frowns on /v1/completions.
 
 KEY = "key-that-stays-secret"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -73,7 +74,7 @@ def test_chat_stream_joins_to_the_whole_reply(client):
 
 
 def test_a_reply_can_be_sent_back_as_history(client):
-    with client.chat.completions.stream(messages=QUESTION, max_tokens=3, **GREEDY) as stream:
+    with client.chat.completions.stream(messages=QUESTION, max_tokens=20, **GREEDY) as stream:
         message = stream.get_final_completion().choices[0].message
     history = [*QUESTION, message.model_dump(), {"role": "user", "content": "And of Spain?"}]
     assert client.chat.completions.create(messages=history, max_tokens=1, **GREEDY).usage.prompt_tokens > 50
@@ -176,7 +177,7 @@ def test_refusals_name_their_cause(client, options, named):
 
 
 def test_wrong_model_and_key(server, client):
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="only 'smol'"):
         client.completions.create(model="other", prompt="a")
     for key in (KEY[:-1], KEY + KEY, "x" * len(KEY)):
         with pytest.raises(openai.AuthenticationError):

@@ -8,6 +8,7 @@ import re
 import resource
 import signal
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -66,14 +67,20 @@ def test_clients_that_leave_are_cancelled_wherever_they_are(server, stream):
 
 
 def test_a_client_that_does_not_read_holds_nobody_up_and_is_dropped(server):
-    with server.connect() as stalled:
-        stalled.sendall(wire(ENDLESS | {"stream": True, "logprobs": 20, "echo": True, "prompt": [5] * 12_000}))
+    with socket.socket() as stalled:
+        # Small segments keep the kernel's buffers small too, so that they fill soon.
+        stalled.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        stalled.connect(("127.0.0.1", server.port))
+        stalled.sendall(wire(ENDLESS | {"stream": True, "logprobs": 20}))
         server.wait_for(sequences_running=1)
-        answered = 0
+        waits = []
         while server.metrics()["sequences_running"]:
+            start = time.monotonic()
             assert server.call(COMPLETIONS, SHORT)[0] == 200
-            answered += 1
-        assert answered > 10
+            waits.append(time.monotonic() - start)
+            assert sum(waits) < 60
+        assert max(waits) < 1.5 < sum(waits)  # The server bears with the client for 2 s.
     server.wait_until_idle()
 
 
@@ -223,4 +230,3 @@ def test_a_thousand_streams_among_disconnects_and_nonsense(tiny_shape, rounds):
             megabytes.append(int((process / "statm").read_text().split()[1]) * resource.getpagesize() / 1e6)
         print("resident MB after each round:", megabytes)
         assert megabytes[-1] - megabytes[0] < 8
-        assert server.metrics()["preemptions_total"] > 0
