@@ -26,7 +26,7 @@ class Hub:
         self.token = None  # Set, it makes the model private.
         self.faults = []  # For the next transfers of weights: "cut", "hang" or "busy".
         self.honours_ranges = True
-        self.seconds_per_block = 0
+        self.seconds = {}  # How long a file of weights takes to send.
         self.requests = []  # (host, method, file, headers)
         self.closing = threading.Event()
         self.url = self.storage_url = None
@@ -56,7 +56,7 @@ class Handler(BaseHTTPRequestHandler):
         name = path.rpartition("/")[2]
         hub.requests.append((self.server.role, self.command, name, self.headers))
         if self.server.role == "storage":
-            self.send_weights(hub, hub.files[name])
+            self.send_weights(hub, hub.files[name], hub.seconds.get(name, 0))
         elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.reply(401)
         elif path.startswith("/small/"):
@@ -71,7 +71,7 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self.reply(404)
 
-    def send_weights(self, hub, data):
+    def send_weights(self, hub, data, seconds):
         fault = hub.faults.pop(0) if hub.faults else None
         if fault == "busy" or self.command == "HEAD":
             self.reply(503 if fault else 403, size=4)
@@ -81,7 +81,7 @@ class Handler(BaseHTTPRequestHandler):
         span = {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"} if start else {}
         self.reply(206 if start else 200, span, len(data) - start)
         for at in range(start, start + 2 * BLOCK if fault else len(data), BLOCK):
-            time.sleep(hub.seconds_per_block)
+            time.sleep(seconds * BLOCK / len(data))
             self.wfile.write(data[at : at + BLOCK])
         if fault == "hang":
             hub.closing.wait()

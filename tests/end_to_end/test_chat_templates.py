@@ -114,7 +114,7 @@ def test_where_templates_and_tokens_are_found(folder):
 
 
 EXPRESSIONS = r"""
-1 + 2 * 3 - -4, 7 // 2, -7 // 2, -7 % 3, 7 % -3, 7 / 2, 1.5 * 2, 1e16, 1.25e-5, true + 1, 'a' ~ 1 ~ none ~ missing
+1 + 2 * 3 - -4, -0.0, 7 // 2, -7 // 2, -7 % 3, 7 % -3, 7 / 2, 1.5 * 2, 1e16, 1.25e-5, true + 1, 'a' ~ 1 ~ none ~ missing
 1 == 1.0, 'a' < 'b', 2 >= 3, [1, 'a'] == [1, 'a'], (1,) == [1], {'a': 1, 'b': 2} == {'b': 2, 'a': 1}, missing == none
 0 or '' or 'x', 1 and [], not none, 'y' if 0 else 'n' if 1 else 'm', ('y' if 0) is defined, not 1 in [1]
 'b' in 'abc', 'x' not in ['x'], 'role' in messages[0], 1 in missing, 'ab' * 2, 2 * [0], [1] + [2], ()
@@ -168,6 +168,7 @@ REFUSED = {
     "wordcount": ("{{ 'a' | wordcount }}", "`wordcount` is not implemented"),
     "method": ("\n{{ 'a'.zfill(3) }}", "line 2: the method `zfill`"),
     "option": ("{{ 'a' | length(2) }}", "too many arguments"),
+    "attribute": ("{{ (1).real }}", "not implemented"),
     "include": ("{% include 'other' %}", "`include`"),
     "formatting": ("{{ '%s' % 1 }}", "`%`"),
     "undefined": ("{{ missing.field }}", "`missing`"),

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness import started, wait_until
+from harness import generate, started, wait_until
 from huggingface_hub import hf_hub_download, scan_cache_dir
 from mock_hub import BLOCK, REPOSITORY, SHARDS, running_hub
 from text_probe import PROBE, ask
@@ -96,12 +96,25 @@ def test_the_token_reaches_the_hub_alone(hub, resolve, tmp_path, source):
 
 def test_many_processes_download_once_and_all_see_progress(hub, resolve):
     resolve(files="no_weights")
-    hub.seconds_per_block = 0.15
+    hub.seconds = dict.fromkeys(SHARDS, 1.5)
     with ThreadPoolExecutor(4) as pool:
         answers = list(pool.map(lambda _: resolve(), range(4)))
     assert all(contents(answer) == hub.files for answer in answers)
     assert [len(hub.downloads(name)) for name in SHARDS] == [1, 1]
     assert all(answer["advances"] > 12 for answer in answers)  # The requests alone make at most 8.
+
+
+def test_a_download_longer_than_the_step_timeout_ends_no_rank(hub, environment, tmp_path):
+    from checkpoints import write_checkpoint
+
+    write_checkpoint("llama3", tmp_path / "made")
+    hub.files = {path.name: path.read_bytes() for path in (tmp_path / "made").iterdir()}
+    weights = [name for name in hub.files if name.endswith(".safetensors")]
+    hub.seconds = {weights[0]: 8}
+    request = {"prompt_token_ids": [1, 5, 9], "max_tokens": 2, "ignore_eos": True}
+    (record,) = generate(REPOSITORY, [request], "--step-timeout", 4, ranks=3, env=environment)
+    assert len(record["token_ids"]) == 2
+    assert {len(hub.downloads(name)) for name in weights} == {1}
 
 
 @pytest.mark.parametrize("honours_ranges", [True, False])

@@ -123,8 +123,10 @@ Node ExpressionParser::arithmetic(std::size_t level) {
 Node ExpressionParser::signed_operand() {
   if (!at("-") && !at("+")) return postfix(primary());
   const Nested nested(*this);
-  const std::string sign = next().text;
-  return make(Syntax::arithmetic, sign, constant(Value::integer(0)), signed_operand());
+  const Value sign = Value::integer(next().text == "-" ? -1 : 1);
+  // Subtracting zero refuses what is no number, which the product alone would repeat.
+  Node magnitude = make(Syntax::arithmetic, "-", signed_operand(), constant(Value::integer(0)));
+  return make(Syntax::arithmetic, "*", constant(sign), std::move(magnitude));
 }
 
 Node ExpressionParser::filters(Node subject) {

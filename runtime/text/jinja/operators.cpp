@@ -89,10 +89,12 @@ std::vector<std::size_t> character_starts(std::string_view text, Budget& budget)
   return starts;
 }
 
-bool has_python_method(const Value& object, std::string_view name) {
+bool has_python_attribute(const Value& object, std::string_view name) {
   std::string_view methods;
   if (object.is(Type::dict)) methods = " copy fromkeys get items keys values ";
   if (object.is_list_or_tuple()) methods = " count index ";
+  if (object.is_number()) methods = " denominator imag numerator real ";
+  if (object.is(Type::view)) methods = " count index start step stop ";
   if (object.is(Type::string)) {
     methods =
         " capitalize casefold center count encode endswith expandtabs find format format_map index isalnum isalpha"
@@ -155,7 +157,7 @@ std::int64_t length_of(const Value& value, Budget& budget) {
 Value attribute_of(const Value& object, std::string_view name, Budget& budget) {
   if (object.is(Type::undefined)) throw Error("cannot look inside " + object.describe());
   if (object.is(Type::loop)) return loop_attribute(object, name);
-  if (has_python_method(object, name)) return Value::function(fmt::format(".{}", name));
+  if (has_python_attribute(object, name)) return Value::function(fmt::format(".{}", name));
   const Value* member = object.find(name, budget);
   return member == nullptr ? Value::undefined(name) : *member;
 }
