@@ -10,6 +10,7 @@
 #include "launcher/rank_protocol.h"
 #include "runtime/base/error.h"
 #include "runtime/base/strings.h"
+#include "runtime/devices/mpi_settings.h"
 
 namespace yoke::launcher {
 namespace {
@@ -54,18 +55,10 @@ void load_hostfile(Option& option) {
 // Of a site's defaults, only those count that mpirun would refuse to combine with ours.
 void load_site_settings(CommandLine& line) {
   const fs::path prefix = fs::weakly_canonical(find_mpirun()).parent_path().parent_path();
-  const fs::path settings = prefix == "/usr" ? "/etc/openmpi" : prefix / "etc";
-  for (const fs::path& file : {settings / "openmpi-mca-params.conf",
-                               fs::path(environment("HOME").value_or("")) / ".openmpi/mca-params.conf"}) {
-    for (const Words& words : lines_of_words(read_if_present(file).value_or(""))) {
-      const std::string assignment = join(words, "");
-      const std::string name = name_of(assignment);
-      if (name != assignment && (name.starts_with("btl_tcp_if_") || name == kExportList)) {
-        line.inherited_mca[name] = assignment.substr(name.size() + 1);
-      }
-    }
+  for (const auto& [name, value] : read_mca_files(prefix)) {
+    if (name.starts_with("btl_tcp_if_") || name == kExportList) line.inherited_mca[name] = value;
   }
-  const fs::path hostfile = settings / "openmpi-default-hostfile";
+  const fs::path hostfile = mpi_settings_folder(prefix) / "openmpi-default-hostfile";
   if (!lines_of_words(read_if_present(hostfile).value_or("")).empty()) {
     line.inherited_mca["orte_default_hostfile"] = hostfile;
   }

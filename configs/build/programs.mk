@@ -71,7 +71,7 @@ $(BUILD)/bin/yoke: $(call objects,runtime/cli/main.cpp) $(FRONT_ENDS) $(CORE)
 	@$(LINK)
 # yokerun also starts once for each rank, so it links as little as it can.
 $(BUILD)/bin/yokerun: $(call objects,launcher/main.cpp $(addprefix runtime/base/,file.cpp strings.cpp table.cpp) \
-    $(addprefix runtime/devices/,gpus.cpp host_report.cpp network.cpp)) $(LAUNCHER)
+    $(addprefix runtime/devices/,gpus.cpp host_report.cpp mpi_settings.cpp network.cpp)) $(LAUNCHER)
 	@$(LINK)
 
 $(BUILD)/lib/$(SONAME): $(call objects,$(call sources,runtime/api)) $(CORE) configs/build/libyoke.map

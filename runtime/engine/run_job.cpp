@@ -8,6 +8,7 @@
 #include "runtime/comm/launch.h"
 #include "runtime/comm/stop_signal.h"
 #include "runtime/devices/host_report.h"
+#include "runtime/devices/mpi_settings.h"
 #include "runtime/engine/job.h"
 
 namespace yoke {
@@ -41,7 +42,15 @@ void skip_fabrics() {
 std::unique_ptr<Communicator> start_mpi(const Launch& launch, const JobOptions& options, HardExit& hard_exit) {
   if (launch.size == 1) return nullptr;
   if (!launch.has_process_interface) refuse_split_worlds(launch);
-  if (launch.on_one_host) skip_fabrics();
+  if (launch.on_one_host) {
+    skip_fabrics();
+  } else {
+    keep_mpi_off_bridges();
+  }
+  // An Open MPI that was built without PMI-2 aborts in MPI_Init, with no word of srun's option.
+  if (launch.by_srun && launch.rank == 0 && std::getenv("PMIX_RANK") == nullptr) {
+    log::warning("srun offers PMI-2, which most builds of Open MPI lack. If MPI fails to start, use `srun --mpi=pmix`");
+  }
 
   const auto limit = options.step_timeout + kMpiStartAllowance;
   hard_exit.arm(limit, 1,
