@@ -17,8 +17,11 @@ import torch
 from checkpoints import download, write_checkpoint
 from harness import ROOT, from_json_lines, run_yoke, to_json_lines
 from mps import mps_environment
-from references import Reference, scores_of
+from references import Reference, claims_of
 from tokenizers import Tokenizer
+
+# The jobs have the other cores.
+torch.set_num_threads(1)
 
 PHASES = ("prefill", "decode")
 # (prompt tokens, new tokens). The batch shrinks to one, and long prompts span chunks, pages and every window.
@@ -102,15 +105,12 @@ class Runner:
 
     def error(self, job, phase, stand_in=None):
         """Of Yoke against float32 transformers; or of transformers in the dtype `stand_in`, on the same tokens."""
-        scores = [scores_of(record, phase) for record in self.records(job)]
-        if stand_in:
-            values = self.reference(job.model, stand_in).logprobs(scores)
-        else:
-            values = torch.tensor([logprob for some in scores for logprob in some.logprobs])
-        return Error.between(values, self.reference(job.model).logprobs(scores))
+        claims = claims_of(self.records(job), phase)
+        values = self.reference(job.model, stand_in).logprobs(claims) if stand_in else torch.tensor(claims.logprobs)
+        return Error.between(values, self.reference(job.model).logprobs(claims))
 
     def greedy_regret(self, job):
-        return max(map(self.reference(job.model).greedy_regret, self.records(job)[::2]))
+        return self.reference(job.model).regret(claims_of(self.records(job)[::2], "decode", alternatives=False))
 
     def _make_folder(self, model):
         if model == "smollm2-cut" and "YOKE_SMOLLM2_CUT" in os.environ:
@@ -141,18 +141,16 @@ class Runner:
         if self.device == "cuda":
             settings |= {"all-reduce": job.all_reduce, "cuda-graphs": str(job.cuda_graphs).lower()}
         flags = [f"--{name}={value}" for name, value in settings.items()]
+        timeout = 1200 if self.device == "cpu" and job.model == LARGE else 120
         cores = min(job.ranks, self._capacity)
         with self._turn:
             for _ in range(cores):
                 self._cores.acquire()
         try:
-            options = {"ranks": job.ranks, "device": self.device, "env": self.environment, "timeout": self.timeout(job)}
+            options = {"ranks": job.ranks, "device": self.device, "env": self.environment, "timeout": timeout}
             return from_json_lines(run_yoke("generate", *flags, **options).stdout)
         finally:
             self._cores.release(cores)
-
-    def timeout(self, job):
-        return 1200 if self.device == "cpu" and job.model == LARGE else 120
 
 
 def selected_jobs(request, device):

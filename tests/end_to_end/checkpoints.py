@@ -41,6 +41,7 @@ def shape(family, layers, hidden, heads, ffn, vocabulary, dtype="bfloat16", **mo
 
 
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+RARE_YARN_OPTIONS = {"beta_fast": 8.0, "beta_slow": 2.0, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5}
 # Few sizes divide evenly among ranks or are multiples of a kernel's tile.
 DENSE = {
     "llama2": shape("llama", 3, 256, (8, 8, 64), 344, 515, "float16", rope_scaling={"type": "linear", "factor": 2.0}),
@@ -51,7 +52,12 @@ DENSE = {
         rope_scaling=LLAMA3_ROPE | {"original_max_position_embeddings": 64},
     ),
     # A head size off the tuned path, and so few tokens that some ranks own none.
-    "llama-biased": shape("llama", 3, 200, (10, 1, 40), 75, 11, "float32", attention_bias=True, mlp_bias=True),
+    "llama-biased": shape(
+        *("llama", 3, 200, (10, 1, 40), 75, 11, "float32"),
+        attention_bias=True,
+        mlp_bias=True,
+        rope_scaling={"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64} | RARE_YARN_OPTIONS,
+    ),
     "mistral": shape("mistral", 3, 256, (8, 2, 128), 448, 768, sliding_window=24, rope_theta=1e6),
     "qwen2": shape(
         *("qwen2", 4, 224, (14, 2, 64), 600, 1000),

@@ -20,28 +20,32 @@ def cast_weights(model, dtype):
 
 
 @dataclasses.dataclass
-class Scores:
-    """Parallel lists: Yoke said that `token` follows `position` of `sequence` with log-probability `logprob`."""
+class Claims:
+    """What Yoke said. The lists `rows`, `tokens` and `logprobs` are parallel; a row counts through the spans."""
 
-    sequence: tuple
-    positions: list = dataclasses.field(default_factory=list)
+    spans: list = dataclasses.field(default_factory=list)  # (sequence, first position, positions)
+    rows: list = dataclasses.field(default_factory=list)
     tokens: list = dataclasses.field(default_factory=list)
     logprobs: list = dataclasses.field(default_factory=list)
 
 
-def scores_of(record, phase):
-    """What an output record claims about its prompt ("prefill") or its generated tokens ("decode")."""
-    prompt = record["prompt_token_ids"]
-    if phase == "prefill":
-        first, steps = 0, (prompt[1:], record["prompt_logprobs"][1:], record["prompt_top_logprobs"][1:])
-    else:
-        first, steps = len(prompt) - 1, (record["token_ids"], record["logprobs"], record["top_logprobs"])
-    scores = Scores(tuple(prompt + record["token_ids"]))
-    for position, (token, logprob, top) in enumerate(zip(*steps, strict=True), first):
-        scores.positions += [position] * (1 + len(top))
-        scores.tokens += [token, *(entry["token_id"] for entry in top)]
-        scores.logprobs += [logprob, *(entry["logprob"] for entry in top)]
-    return scores
+def claims_of(records, phase, alternatives=True):
+    """About the prompts ("prefill") or the generated tokens ("decode") of output records."""
+    claims, steps = Claims(), []
+    for record in records:
+        prompt = record["prompt_token_ids"]
+        if phase == "prefill":
+            first, lists = 0, (prompt[1:], record["prompt_logprobs"][1:], record["prompt_top_logprobs"][1:])
+        else:
+            first, lists = len(prompt) - 1, (record["token_ids"], record["logprobs"], record["top_logprobs"])
+        claims.spans.append((tuple(prompt + record["token_ids"]), first, len(lists[0])))
+        steps += zip(*lists, strict=True)
+    for row, (token, logprob, top) in enumerate(steps):
+        for entry in [{"token_id": token, "logprob": logprob}, *(top if alternatives else [])]:
+            claims.rows.append(row)
+            claims.tokens.append(entry["token_id"])
+            claims.logprobs.append(entry["logprob"])
+    return claims
 
 
 class Reference:
@@ -71,23 +75,16 @@ class Reference:
             self.states |= zip(batch, states, strict=True)
 
     @torch.no_grad()
-    def distributions(self, sequence, first, last):
-        """[last - first + 1, vocabulary]: log-probabilities of what follows those positions."""
-        self.remember([sequence])
-        return self.model.lm_head(self.states[sequence][first : last + 1]).float().log_softmax(-1)
+    def distributions(self, claims):
+        """[rows, vocabulary]: log-probabilities of what follows each position of the spans."""
+        self.remember(sequence for sequence, _, _ in claims.spans)
+        states = torch.cat([self.states[sequence][first : first + count] for sequence, first, count in claims.spans])
+        return self.model.lm_head(states).float().log_softmax(-1)
 
-    def logprobs(self, all_scores):
-        """This model's values for the same claims, end to end."""
-        self.remember(scores.sequence for scores in all_scores)
-        values = []
-        for scores in (scores for scores in all_scores if scores.positions):
-            first, last = scores.positions[0], scores.positions[-1]
-            rows = [position - first for position in scores.positions]
-            values.append(self.distributions(scores.sequence, first, last)[rows, scores.tokens])
-        return torch.cat(values).cpu()
+    def logprobs(self, claims):
+        return self.distributions(claims)[claims.rows, claims.tokens].cpu()
 
-    def greedy_regret(self, record):
-        """The most by which a generated token was less likely than the best one."""
-        prompt, tokens = record["prompt_token_ids"], record["token_ids"]
-        rows = self.distributions(tuple(prompt + tokens), len(prompt) - 1, len(prompt) + len(tokens) - 2)
-        return float((rows.max(-1).values - rows[list(range(len(tokens))), tokens]).max())
+    def regret(self, claims):
+        """The most by which a claimed token was less likely than the best one."""
+        rows = self.distributions(claims)
+        return float((rows.max(-1).values[claims.rows] - rows[claims.rows, claims.tokens]).max())
