@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/backend/cuda_footprint.h"
 #include "runtime/model/int4.h"
 #include "runtime/model/tensor_table.h"
 
@@ -55,7 +56,8 @@ Footprint footprint(const ModelConfig& config, const Shard& shard, DType dtype, 
   const LocalShape shape = local_shape(config, shard, dtype, limits);
   return {.weights = read + (own_embedding ? bytes(kEmbedding) : 0),
           .weights_read_per_step = read,
-          .scratch = activation_bytes(shape, cuda),
+          .scratch = activation_bytes(shape, cuda) +
+                     (cuda ? cuda_scratch_bytes(shape, shard.tensor_ranks, config.quantization.has_value()) : 0),
           .kv_page = kv_page_bytes(shape.heads, dtype) * shard.layers.size()};
 }
 
