@@ -157,6 +157,7 @@ int run_batch(Job& job, const Settings& settings, LineReader input) {
   bar.reset();
   log_summary(tally, output.resumed(), engine.stats(), start);
   engine.close();
+  if (done && tally.records == 0) log::warning("the input holds no requests");
   if (done) return tally.errors > 0 ? 2 : 0;
   log::warning("stopped by a signal after {} requests{}", tally.records,
                settings.generate.output.empty() ? "" : "; --resume finishes the job");

@@ -13,6 +13,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/nearest_name.h"
+#include "runtime/text/utf8.h"
 
 namespace yoke {
 namespace {
@@ -83,24 +84,39 @@ class FlatReader final : public YAML::EventHandler {
   int document_start_ = -1;
 };
 
+// yaml-cpp's own words name its state, not the mistake.
+std::string explain(const YAML::ParserException& error, std::string_view text) {
+  if (error.msg == YAML::ErrorMsg::DOC_IN_SCALAR) return "a quote that opens at or above this line is never closed";
+  const bool has_no_break_space = text.find("\u00a0") != std::string_view::npos;
+  return fmt::format("not valid YAML ({}); {}", error.msg,
+                     has_no_break_space ? "the file has a no-break space, which YAML does not take for a space"
+                                        : "each line is `name: value`, and text with a colon or a # needs quotes");
+}
+
 }  // namespace
 
 std::vector<ConfigEntry> parse_config(const std::string& text, const std::string& file) {
   if (text.find('\0') != std::string::npos) {
     throw InputError(fmt::format("{} contains NUL bytes; save it as UTF-8", file));
   }
+  // YAML counts a lone CR as a line break, and yaml-cpp does not.
+  std::string lines = utf8::replace_all(utf8::replace_all(text, "\r\n", "\n"), "\r", "\n");
+  if (!lines.ends_with('\n')) lines += '\n';
+  const auto error_at = [&](const YAML::Mark& mark, std::string_view cause) {
+    const auto line = std::min<std::ptrdiff_t>(mark.line + 1, std::ranges::count(lines, '\n'));
+    return InputError(fmt::format("{}:{}: {}", file, line, cause));
+  };
   // Without the end marker, yaml-cpp lets an unclosed quote swallow the rest of the file.
-  std::istringstream stream(text + (text.ends_with('\n') ? "...\n" : "\n...\n"));
+  std::istringstream stream(lines + "...\n");
   FlatReader reader;
   try {
     YAML::Parser parser(stream);
     while (parser.HandleNextDocument(reader)) {
     }
+  } catch (const YAML::ParserException& error) {
+    throw error_at(error.mark, explain(error, lines));
   } catch (const YAML::Exception& error) {
-    const bool unclosed = error.msg == YAML::ErrorMsg::DOC_IN_SCALAR;
-    const int last_line = static_cast<int>(std::ranges::count(text, '\n')) + (text.ends_with('\n') ? 0 : 1);
-    throw InputError(fmt::format("{}:{}: {}", file, std::min(error.mark.line + 1, last_line),
-                                 unclosed ? "a quote that opens at or above this line is never closed" : error.msg));
+    throw error_at(error.mark, error.msg);
   }
   return std::move(reader.entries);
 }

@@ -50,10 +50,10 @@ TEST_CASE_METHOD(Config, "Paths are relative to the file, and hub ids are no pat
 }
 
 TEST_CASE_METHOD(Config, "A config as people save it reads like a clean one") {
-  const char* text =
-      GENERATE("\xef\xbb\xbfshare_gpu: True\nprompts: [é, 007]\n", "share_gpu: yes\r\n\r\nprompts:\r\n- é\r\n- 007\r\n",
-               "---\n# Note\nshare-gpu: on  # Why\nseed:\nprompts: ['é', \"007\"]\n...\n",
-               R"({"share_gpu": true, "prompts": ["é", "007"]})");
+  const char* text = GENERATE("\xef\xbb\xbfshare_gpu: True\nprompts: [é, 007]\n",
+                              "share_gpu: yes\r\n\r\nprompts:\r\n- é\r\n- 007\r\n", "share_gpu: y\rprompts: [é, 007]",
+                              "---\n# Note\nshare-gpu: on  # Why\nseed:\nprompts: ['é', \"007\"]\n...\n",
+                              R"({"share_gpu": true, "prompts": ["é", "007"]})");
   const Settings settings = read(text);
   CHECK(settings.job.share_gpu);
   CHECK(settings.generate.prompts == Words{"é", "007"});
@@ -78,6 +78,8 @@ TEST_CASE_METHOD(Config, "A bad config names its line and the cause") {
       {"prompt: \"open\nport: 1\n", "never closed"},
       {"prompt: caf\xe9", "not UTF-8"},
       {"port: 1\n---\nport: 2", "job.yaml:3: a config is one YAML document"},
+      {"port: 1\rprompt: Q: why", "job.yaml:2: not valid YAML"},
+      {"port:\u00a01\ntop_k: 1", "no-break space"},
       {"port=1", "name: value"},
       {",", "name: value"},
       {"stop: " + std::string(5000, '['), "job.yaml:1"},
