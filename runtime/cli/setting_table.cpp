@@ -39,6 +39,7 @@ void add_prompt(Settings& settings, const SettingValue& value) { settings.genera
 // `s` is the Settings and `v` the SettingValue.
 #define SET(statement) [](Settings& s, const SettingValue& v) { statement; }
 
+// NOLINTNEXTLINE(readability-function-size): one table.
 const std::vector<SettingGroup>& setting_groups() {
   using enum Command;
   // clang-format off

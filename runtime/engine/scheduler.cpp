@@ -68,7 +68,8 @@ std::optional<Step> Scheduler::plan_step() {
   if (!options_.prefill_first) take_prompts(batch);
   if (batch.shares.empty()) return std::nullopt;
 
-  std::ranges::stable_partition(batch.shares, [](const Batch::Share& share) { return share.rows == 1; });
+  std::stable_partition(batch.shares.begin(), batch.shares.end(),
+                        [](const Batch::Share& share) { return share.rows == 1; });
   Step step;
   in_flight_.emplace_back();
   for (const Batch::Share& share : batch.shares) write_share(*share.sequence, share.rows, step);
