@@ -211,7 +211,9 @@ std::vector<Words> lines_of_words(std::string_view text) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
   std::vector<Words> lines;
-  for (const std::string& line : split(text, '\n')) {
+  std::string unix_text(text);
+  std::ranges::replace(unix_text, '\r', '\n');
+  for (const std::string& line : split(unix_text, '\n')) {
     std::istringstream stream(line.substr(0, std::min(line.find('#'), line.find("//"))));
     Words words(std::istream_iterator<std::string>{stream}, {});
     if (!words.empty()) lines.push_back(std::move(words));

@@ -88,7 +88,6 @@ int launch(const Words& arguments) {
   const Supervisor supervisor;
   CommandLine line = load_command_line(arguments);
   if (!line.starts_programs()) return supervisor.run_job(Invocation(line), SIGHUP, line.grace);
-  find_yoke(line);
   move_secrets_to_environment(line);
   if (line.share_gpu) line.environment["YOKE_SHARE_GPU"] = "1";
   const CommandLine as_typed = line;
@@ -97,6 +96,7 @@ int launch(const Words& arguments) {
   const Cluster cluster = survey_hosts(line, supervisor);
   const bool has_agent = cluster.lacks_yokerun.empty() && (cluster.is_local || is_fit_for_agent(own_path()));
   if (has_agent) {
+    find_yoke(line);
     warn_of_idle_hosts(line, cluster);
     use_gpus_as_slots(line, cluster);
     choose_network(line, cluster, exported_value(line, "NCCL_SOCKET_IFNAME"));

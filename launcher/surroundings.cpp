@@ -103,7 +103,8 @@ CommandLine load_command_line(const Words& arguments) {
 
 void find_yoke(CommandLine& line) {
   const auto beside = find_program("yoke", own_path().parent_path().string());
-  if (!beside || line.has({"path"}) || find_program("yoke", exported_value(line, "PATH").value_or(""))) return;
+  const auto in_path = find_program("yoke", exported_value(line, "PATH").value_or(""));
+  if (!beside || line.has({"path"}) || (in_path && !fs::equivalent(*in_path, *beside))) return;
   for (Context& context : line.contexts) {
     if (!context.program.empty() && context.program[0] == "yoke") context.program[0] = *beside;
   }

@@ -7,7 +7,7 @@ namespace yoke::launcher {
 // Parses the arguments, and reads the appfile, hostfiles and MCA parameters that go with them.
 CommandLine load_command_line(const Words& arguments);
 
-// Points a bare `yoke` that is not in PATH at the one beside yokerun.
+// Points a bare `yoke` at the one beside yokerun, which other hosts may not have in PATH, unless PATH has another.
 void find_yoke(CommandLine& line);
 // Takes secrets off the line, where any user of the host could read them, and puts them in the environment.
 void move_secrets_to_environment(CommandLine& line);

@@ -53,9 +53,9 @@ void copy_options(const Context& from, Context& to, Names names) {
                        [&](const Option& option) { return option.is_one_of(names); });
 }
 
-// Answers with only the label where yokerun is missing.
+// Answers with only the label where yokerun is missing. Early releases of Open MPI 5 drop an argument's last quote.
 Words describe_host_program(const std::string& label) {
-  const std::string script = fmt::format(R"(test -x "$0" && exec "$0" {} "$1"; printf '{}%s\n' "$1")", kDescribeHost,
+  const std::string script = fmt::format(R"(test -x "$0" && exec "$0" {} "$1"; printf '{}%s\n' "$1";)", kDescribeHost,
                                          join(split(kAnswerMark, '\t'), "\\t"));
   return {"/bin/sh", "-c", script, own_path(), label};
 }
@@ -127,7 +127,8 @@ Cluster survey_hosts(const CommandLine& line, const Supervisor& supervisor) {
   Cluster cluster{.scheduler = find_scheduler(), .is_local = runs_here(line)};
   if (cluster.is_local && named.empty()) named.push_back({"localhost", line.contexts.data()});
   const bool changes_gpus = std::ranges::any_of(line.exports(), [](const std::string& entry) {
-    return entry.starts_with("CUDA_") && entry.find('=') != std::string::npos;
+    return entry.starts_with("CUDA_VISIBLE_DEVICES=") || entry.starts_with("CUDA_DEVICE_ORDER=") ||
+           entry.starts_with("CUDA_MPS_PIPE_DIRECTORY=");
   });
   if (!cluster.is_local || changes_gpus) {
     read_answers(supervisor.collect_answers(Invocation(survey_line(line, named))), named, cluster);

@@ -90,7 +90,8 @@ Gpu describe(const Library& cuda, int ordinal) {
   }
   cuda.call("cuDeviceGetName", name.data(), int{kTextBytes}, device);
   cuda.call("cuDeviceGetPCIBusId", address.data(), int{kTextBytes}, device);
-  Gpu gpu{"GPU", name.data(), lower_case(address.data())};
+  const bool is_instance = environment("CUDA_VISIBLE_DEVICES").value_or("").starts_with("MIG-");
+  Gpu gpu{is_instance ? "MIG" : "GPU", name.data(), lower_case(address.data())};
   for (std::size_t i = 0; i < uuid.size(); ++i) {
     const bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
     gpu.uuid += fmt::format("{}{:02x}", starts_group ? "-" : "", uuid.at(i));

@@ -8,7 +8,7 @@
 namespace yoke {
 
 struct Gpu {
-  std::string uuid;  // "GPU-" and 36 characters. Each MIG instance has its own.
+  std::string uuid;  // "GPU-" or "MIG-", and 36 characters.
   std::string name;
   std::string pci_address;  // As in sysfs, "0000:17:00.0". The MIG instances of a card share it.
 

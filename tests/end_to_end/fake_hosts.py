@@ -35,7 +35,7 @@ def with_gpus(cards, **more):
 
 
 def uuid(card, instance=0):
-    return f"GPU-{0xA0 + card:02x}{instance:02x}0000-0000-0000-0000-000000000000"
+    return f"{'MIG' if instance else 'GPU'}-{0xA0 + card:02x}{instance:02x}0000-0000-0000-0000-000000000000"
 
 
 def unshare(*options):

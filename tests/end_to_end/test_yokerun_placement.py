@@ -13,7 +13,7 @@ EIGHT = "aaaaaaaa"
 
 def ranks_see(variables, *options, env=None, prefix=()):
     """One tuple of values for each rank, in rank order."""
-    script = "echo " + "'|'".join(f'"${{{name}-unset}}"' for name in ["RANK", *variables.split()])
+    script = "echo " + "'|'".join(f'"${{{name}-unset}}"' for name in ["RANK", *variables.split()]) + ";"
     lines = run([*prefix, YOKERUN, *options, "sh", "-c", script], env=env).stdout.splitlines()
     rows = sorted((line.split("|") for line in lines), key=lambda row: int(row[0]))
     assert [int(row[0]) for row in rows] == list(range(len(rows)))
@@ -68,7 +68,9 @@ def test_more_ranks_than_gpus_run_wherever_mpirun_runs_them():
     assert ranks_see("YOKE_GPU", "-np", cores, env=with_gpus("a")) == [("0",)] * cores
 
 
-@pytest.mark.parametrize("text", ["\ufefflocalhost\r\n", "\n # mine\n\tlocalhost  # the only one"])
+@pytest.mark.parametrize(
+    "text", ["\ufefflocalhost\r\n", "# mine\rlocalhost\r", "\n # mine\n\tlocalhost  # the only one"]
+)
 def test_hostfiles_as_people_save_them(text, tmp_path):
     (tmp_path / "my hosts é").write_bytes(text.encode())
     assert len(ranks_see("", "--hostfile", tmp_path / "my hosts é", env=with_gpus("aaa"))) == 3
