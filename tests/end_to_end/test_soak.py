@@ -49,9 +49,9 @@ def test_100000_steps_keep_memory_flat(tiny_shape, tmp_path, device, environment
     with started(yoke_command("generate", *flags, ranks=2, device=device), env=environment, stderr=None) as job:
         for done, _ in enumerate(job.stdout, 1):
             if done in (50, 1050):
-                host = [rank.memory_info().rss for rank in psutil.Process(job.pid).children()]
-                samples.append([*host, gpu_memory() if device == "cuda" else 0])
+                on_gpu = gpu_memory() if device == "cuda" else 0
+                samples.append([on_gpu, *(rank.memory_info().rss for rank in psutil.Process(job.pid).children())])
         assert job.wait(30) == 0
     early, late = samples
-    assert len(late) == 3
+    assert len(late) == 3, "the ranks ended before the last sample"
     assert max(after - before for before, after in zip(early, late, strict=True)) <= 4 * MIB, samples
