@@ -8,7 +8,7 @@ test-asan test-asan-unit:
 	@+$(call variant,asan,$(ADDRESS_SANITIZER)) $(subst -asan,,$@)
 
 test-tsan:
-	@+$(call variant,tsan,-g1 -fsanitize=thread) test-unit test-kernels
+	@+$(call variant,tsan,-g1 -fsanitize=thread) test-unit test-kernels test-ranks
 
 test-aarch64:
 	@+DEPS=$(DEPS) MAKE=$(MAKE) configs/build/aarch64 BUILD=$(BUILD)/aarch64 all test-unit test-kernels

@@ -51,7 +51,8 @@ def strike(model, folder, fault, victim, phase, device="cpu", ranks=2, wrapper=(
     shared_memory.mkdir()
     work = ["serve", "--port", 0] if phase == "idle" else ["generate", "--input", folder / "in.jsonl"]
     flags = ["--model", model, "--random-weights", "--log-level", "debug", "--step-timeout", step_timeout]
-    commands = [[YOKE, *work, *flags, "--threads", 1, *device_flags(ranks, device)] for _ in range(ranks)]
+    flags += ["--threads", 1, "--max-num-seqs", 2]
+    commands = [[YOKE, *work, *flags, *device_flags(ranks, device)] for _ in range(ranks)]
     commands[victim][:0] = [*wrapper, *with_fault(fault, f"phase: {phase}")]
     command = each_rank_its_own(commands, "--mca", "btl_vader_backing_directory", shared_memory)
     nccl_files = {name for name in os.listdir("/dev/shm") if name.startswith("nccl")}

@@ -24,7 +24,7 @@ void on_every_rank(JobOptions options, const std::function<void(Job&)>& body) {
 EngineOptions tiny_model() {
   const char* folder = std::getenv("TINY_SHAPE");
   REQUIRE(folder != nullptr);
-  return {.model = folder, .random_weights = true, .run_ahead = true};
+  return {.model = folder, .random_weights = true, .kv_cache_tokens = 256, .run_ahead = true};
 }
 
 TEST_CASE("four ranks form two stages of two") {
@@ -86,9 +86,7 @@ TEST_CASE("threads submit and cancel at once and each request ends once") {
     constexpr int kThreads = 4;
     constexpr int kEach = 25;
     std::vector<std::atomic<int>> endings(std::size_t{kThreads} * kEach);
-    EngineOptions options = tiny_model();
-    options.kv_cache_tokens = 256;
-    Engine engine(job, options);
+    Engine engine(job, tiny_model());
     if (job.rank() != 0) return engine.close();
     const auto client = [&](int first) {
       for (int i = first; i < first + kEach; ++i) {

@@ -13,3 +13,10 @@ $(BUILD)/tests/fault.so: tests/ranks/fault.cpp
 $(BUILD)/tests/unique-id-%: tests/ranks/unique_id.cpp runtime/comm/mpi_group.cpp runtime/comm/communicator.cpp \
     $(wildcard runtime/comm/*.h)
 	@$(LINK) $(YOKE_CPPFLAGS) -O0 -f$* $(filter %.cpp,$^) $(PACKAGE_LIBS)
+
+# The engine's and the heartbeat's threads, on real ranks. ThreadSanitizer matches a suppression only against a stack
+# that it still remembers.
+.PHONY: test-ranks
+test-ranks: $(BUILD)/tests/job $(BUILD)/tests/library
+	TSAN_OPTIONS='history_size=7 suppressions="$(CURDIR)/tests/ranks/tsan.supp"' $(TEST_ENVIRONMENT) $(PYTHON) -m pytest \
+	  -m 'not gpu' tests/end_to_end/test_ranks.py::test_job tests/end_to_end/test_library.py::test_api $(PYTEST_FLAGS)
