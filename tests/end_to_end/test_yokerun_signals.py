@@ -100,8 +100,9 @@ def test_other_signals_are_relayed():
         assert job.communicate(timeout=10)[0] == "relayed\n" * 2
 
 
-def test_as_pid_1():
-    container = unshare("--pid", "--fork", "--mount-proc")
+def test_as_pid_1(tmp_path):
+    # Open MPI names its folder by user and process id, which every container has alike.
+    container = ["env", f"TMPDIR={tmp_path}", *unshare("--pid", "--fork", "--mount-proc")]
     zombies = "(true &); sleep 1; cat /proc/1/comm; grep -l 'State:.Z' /proc/[0-9]*/status | wc -l"
     assert run([*container, YOKERUN, "-np", 1, "sh", "-c", zombies]).stdout == "yokerun\n0\n"
     with two_ranks("echo ready; exec sleep 600", prefix=container) as job:
