@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -27,7 +28,8 @@ REQUEST = to_json_lines([{"prompt_token_ids": list(range(40)), "max_tokens": 4, 
 
 
 def errors(stderr):
-    return [line.removeprefix("yoke: error: ") for line in stderr.splitlines() if line.startswith("yoke: error: ")]
+    # Open MPI 5 ends its own messages with a NUL, so ours may not start a line.
+    return re.findall("yoke: error: (.*)", stderr)
 
 
 def each_rank_its_own(commands, *launcher_flags):
@@ -95,7 +97,8 @@ def test_stalled_all_reduce_check_lists_the_likely_causes(tiny_shape, tmp_path):
 
 
 def test_a_death_on_another_host_is_named_before_the_launcher_kills_the_rest(tiny_shape, tmp_path):
-    other_host = ["unshare", "--uts", "sh", "-c", 'hostname elsewhere && exec "$@"', "sh"]
+    (tmp_path / "elsewhere").write_text('hostname elsewhere && exec "$@"')
+    other_host = ["unshare", "--uts", "sh", tmp_path / "elsewhere"]
     if run([*other_host, "true"], status=None).returncode:
         pytest.skip("needs the right to make a UTS namespace")
     status, error = strike(tiny_shape, tmp_path, "kill", 1, "decode", wrapper=other_host)
