@@ -26,7 +26,8 @@ include $(wildcard tests/*/*.mk)
 test-programs: all $(TEST_PROGRAMS)
 
 RUN_CATCH = $(TEST_ENVIRONMENT) $(TEST_RUNNER) $(BUILD)/tests/$(1) $(CATCH_FLAGS)
-RUN_PYTEST = $(TEST_ENVIRONMENT) $(PYTHON) -m pytest tests/end_to_end $(PYTEST_FLAGS)
+# Open MPI leaks from plugins that it has unloaded, which no suppression can name.
+RUN_PYTEST = LSAN_OPTIONS=detect_leaks=0 $(TEST_ENVIRONMENT) $(PYTHON) -m pytest tests/end_to_end $(PYTEST_FLAGS)
 
 # One suite at a time even under -j, because some tests measure time.
 test: test-programs

@@ -5,7 +5,7 @@ variant = $(MAKE) BUILD=$(BUILD)/$(1) NVCC= OPTIMIZE=-O1 CXXFLAGS='$(2)'
 .PHONY: test-asan test-asan-unit test-tsan test-aarch64
 
 test-asan test-asan-unit:
-	@+$(call variant,asan,$(ADDRESS_SANITIZER)) $(subst -asan,,$@)
+	@+$(call variant,asan,$(ADDRESS_SANITIZER)) LDFLAGS='$(LDFLAGS) -fsanitize=address,undefined' $(subst -asan,,$@)
 
 test-tsan:
 	@+$(call variant,tsan,-g1 -fsanitize=thread) test-unit test-kernels test-ranks
