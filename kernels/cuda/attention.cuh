@@ -22,15 +22,4 @@ __device__ inline int first_visible(const AttentionArgs& args, int position) {
   return args.window > 0 ? max(position + 1 - args.window, 0) : 0;
 }
 
-// Over the four lanes that hold one row of a tensor-core result.
-__device__ inline float quad_max(float value) {
-  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
-  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
-}
-
-__device__ inline float quad_sum(float value) {
-  value += __shfl_xor_sync(kAllLanes, value, 1);
-  return value + __shfl_xor_sync(kAllLanes, value, 2);
-}
-
 }  // namespace yoke::cuda

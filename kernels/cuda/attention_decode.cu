@@ -7,7 +7,6 @@
 namespace yoke::cuda {
 namespace {
 
-constexpr int kMaxWarps = 8;
 
 // Four elements of one head's softmax-weighted sum, before the division by `total`.
 struct Mixture {
@@ -34,20 +33,27 @@ struct WarpAttention {
   float top = kNoScore;
   float total = 0;
 
-  // Tokens [begin, end) of the page count.
-  __device__ void add_page(const uint4* page, int begin, int end, float score_scale) {
-    constexpr int kRowVectors = kDim / 8;
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const auto token_of = [&](int i) { return i / 2 * 8 + 2 * t + i % 2; };
-    uint4 keys[2][kDim / 32], values[4][kDim / 64];
-#pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) keys[i % 2][i / 2] = __ldcg(page + (i % 2 * 8 + g) * kRowVectors + i / 2 * 4 + t);
-#pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) {
-      // An unwritten slot may hold NaN, which a weight of zero would not cancel: read a written one instead.
-      values[i % 4][i / 4] = __ldcg(page + (kPageTokens + min(token_of(i % 4), end - 1)) * kRowVectors + i / 4 * 8 + g);
-    }
+  uint4 keys[2][kDim / 32], values[4][kDim / 64];
 
+  static constexpr int kRowVectors = kDim / 8;
+  __device__ static int token_of(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+  __device__ void load_keys(const uint4* page) {
+    const uint4* first = page + threadIdx.x % 32 / 4 * kRowVectors + threadIdx.x % 4;
+#pragma unroll
+    for (int i = 0; i < kDim / 16; ++i) keys[i % 2][i / 2] = load_streaming(first + i % 2 * 8 * kRowVectors + i / 2 * 4);
+  }
+
+  // A slot from `end` on may hold NaN, which a weight of zero would not cancel: a written one is read in its place.
+  __device__ void load_values(const uint4* page, int end) {
+    const uint4* first = page + kPageTokens * kRowVectors + threadIdx.x % 32 / 4;
+#pragma unroll
+    for (int i = 0; i < kDim / 16; ++i) values[i % 4][i / 4] = load_streaming(first + min(token_of(i % 4), end - 1) * kRowVectors + i / 4 * 8);
+  }
+
+  // Takes in tokens [begin, end) of the loaded page, and loads the next, if any, as its registers come free.
+  __device__ void add_page(int begin, int end, float score_scale, const uint4* next, int next_end) {
+    const int t = threadIdx.x % 4;
     // The heads fill only rows 0 to 7, so rows 8 to 15 carry the second half of each query vector.
     float4 first[2] = {}, second[2] = {};
 #pragma unroll
@@ -57,6 +63,7 @@ struct WarpAttention {
       mma<T>(second[i % 2], query[i / 2], key.z, key.w);
     }
     float scores[4] = {first[0].x + second[0].z, first[0].y + second[0].w, first[1].x + second[1].z, first[1].y + second[1].w};
+    if (next != nullptr) load_keys(next);
     float new_top = top;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -81,6 +88,7 @@ struct WarpAttention {
       mma<T>(mixed[i], {transposed(0, 0x5410), transposed(0, 0x7632), transposed(2, 0x5410), transposed(2, 0x7632)},
              early, late);
     }
+    if (next != nullptr) load_values(next, next_end);
   }
 
   // records: [heads, kDim + 4], each the elements, then top and total.
@@ -100,7 +108,7 @@ struct WarpAttention {
 
 // Grid: (decode_blocks_per_part, parts).
 template <class T, int kDim>
-__global__ void __launch_bounds__(kMaxWarps * 32, 2) decode_kernel(AttentionArgs args, DecodeWork work, int ahead, int running, int late) {
+__global__ void __maxnreg__(kDim == 128 ? 168 : 128) decode_kernel(AttentionArgs args, DecodeWork work) {
   constexpr int kRecord = kDim + 4;
   extern __shared__ float4 shared[];  // [warps, heads, kRecord] floats
   const DecodePart part = work.parts[blockIdx.y];
@@ -118,16 +126,17 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 2) decode_kernel(AttentionArgs
   const int end = skipped + span * (part.split + 1) / part.splits;
   int index = skipped + span * part.split / part.splits + warp;
   const std::int32_t* table = args.pages + part.first_page;
-  const auto prefetch = [&](int at) {
-    if (at < end) prefetch_to_l2(page_of<T>(args, table[at], kv_head, kDim), 2 * kPageTokens * kDim * sizeof(T));
-  };
-  if (lane < ahead) prefetch(index + lane * warps);
-  int page = index < end ? table[index] : 0;
-  if (!late) release_next_kernel();
-  wait_for_previous_kernel();
-  if (late == 1) release_next_kernel();
+  const auto page_at = [&](int id) { return reinterpret_cast<const uint4*>(page_of<T>(args, id, kv_head, kDim)); };
+  const int first_id = index < end ? table[index] : 0;
+  int next_id = index + warps < end ? table[index + warps] : -1;
+  if (index < end && lane == 0) prefetch_to_l2(page_at(first_id), 2 * kPageTokens * kDim * sizeof(T));
+  release_next_and_wait();
 
   WarpAttention<T, kDim> attention;
+  if (index < end) {
+    attention.load_keys(page_at(first_id));
+    attention.load_values(page_at(first_id), part.context - index * kPageTokens);
+  }
   const auto* query = reinterpret_cast<const uint4*>(row_of<T>(args.queries, part.row) + (first_head + lane / 4) * kDim);
 #pragma unroll
   for (int i = 0; i < kDim / 32; ++i) {
@@ -136,13 +145,11 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 2) decode_kernel(AttentionArgs
   }
 #pragma unroll 1
   for (; index < end; index += warps) {
-    const int next_page = index + warps < end ? table[index + warps] : 0;
-    if (running && lane == 0) prefetch(index + ahead * warps);
-    attention.add_page(reinterpret_cast<const uint4*>(page_of<T>(args, page, kv_head, kDim)),
-                       visible - index * kPageTokens, part.context - index * kPageTokens, args.score_scale);
-    page = next_page;
+    const uint4* next = next_id >= 0 ? page_at(next_id) : nullptr;
+    next_id = index + 2 * warps < end ? table[index + 2 * warps] : -1;
+    const int length = part.context - index * kPageTokens;
+    attention.add_page(visible - index * kPageTokens, length, args.score_scale, next, length - warps * kPageTokens);
   }
-  release_next_kernel();
   float* records = reinterpret_cast<float*>(shared);
   attention.save(records + warp * heads * kRecord, heads);
   __syncthreads();
@@ -199,13 +206,15 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 2) decode_kernel(AttentionArgs
 }  // namespace
 
 void attend_decode(const Launch& launch, const AttentionArgs& args, const DecodeWork& work) {
-  static const int warps = knob("K_AWARPS", 8), ahead = knob("K_AAHEAD", 2), running = knob("K_ARUN", 0), late = knob("K_ALATE", 0);
+  static const int warps = knob("K_AWARPS", 6);
+  Launch changed = launch;
+  if (args.queries.count > 16 && knob("K_ASERIAL", 0)) changed.overlap = false;
   const dim3 grid(decode_blocks_per_part(args.heads), work.count);
   const std::size_t shared =
       sizeof(float) * warps * std::min(args.heads.group_size, kDecodeHeads) * (args.heads.head_dim + 4);
   with_element(launch.dtype, [&]<class T>(T) {
-    start(launch, args.heads.head_dim == 64 ? decode_kernel<T, 64> : decode_kernel<T, 128>, grid, warps * 32, shared,
-          args, work, ahead, running, late);
+    start(changed, args.heads.head_dim == 64 ? decode_kernel<T, 64> : decode_kernel<T, 128>, grid, warps * 32, shared,
+          args, work);
   });
 }
 

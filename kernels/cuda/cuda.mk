@@ -1,8 +1,9 @@
 # CUDA build rules, included when nvcc is found.
-# Machine code for each; the last also ships as PTX, which newer GPUs compile at start.
-CUDA_ARCHS ?= 80 90
+# Machine code for each. 90a has Hopper's own instructions, which no later GPU runs: those compile the PTX at start.
+CUDA_ARCHS ?= 80 90a
+CUDA_PTX ?= $(patsubst %a,%,$(lastword $(CUDA_ARCHS)))
 GENCODE := $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
-           -gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
+           $(foreach arch,$(CUDA_PTX),-gencode arch=compute_$(arch),code=compute_$(arch))
 
 $(BUILD)/obj/runtime/backend/cuda/%.o: YOKE_CPPFLAGS += $(CUDA_CPPFLAGS)
 

@@ -23,10 +23,8 @@ void with_element(DType dtype, Body body) {
 template <class... Parameters, class... Arguments>
 void start(const Launch& launch, void (*kernel)(Parameters...), dim3 grid, int threads, std::size_t shared_bytes,
            Arguments... arguments) {
-  if (shared_bytes > 48 * 1024) {
+  if (shared_bytes > 32 * 1024) {
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes));
-  } else if (static int carve = knob("K_CARVE", -1); carve >= 0) {
-    cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, carve);
   }
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -56,19 +54,25 @@ __device__ inline void release_next_and_wait() {
   wait_for_previous_kernel();
 }
 
+// For data that is read once, so that it does not push code, activations and norm weights out of L2.
+__device__ inline std::uint64_t evict_first() {
+  std::uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 // A hint. Address and size are multiples of 16.
 __device__ inline void prefetch_to_l2([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address), "r"(bytes), "l"(evict_first()));
 #endif
 }
 
-// For constant data that is read once.
 __device__ inline uint4 load_streaming(const uint4* address) {
   uint4 value;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-               : "l"(address));
+               : "l"(address), "l"(evict_first()));
   return value;
 }
 
@@ -78,10 +82,21 @@ __device__ inline void copy_async(void* shared, const void* global, bool valid =
                "l"(global), "r"(valid ? 16 : 0));
 }
 
-// Waits for the whole block's copy_async calls.
-__device__ inline void finish_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
-  __syncthreads();
+__device__ inline void copy_streaming_async(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(shared))),
+               "l"(global), "l"(evict_first()));
+}
+
+__device__ inline void copy_word_async(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global));
+}
+
+__device__ inline void close_copy_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's newest kPending batches of copies.
+template <int kPending>
+__device__ inline void finish_own_copy_batches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // c[16, 8] += a[16, 16] * b[16, 8] on the tensor cores. With g = lane / 4 and t = lane % 4, and each word a pair along k:
@@ -164,6 +179,8 @@ __device__ inline T* row_of(const Rows& rows, int row) {
   return reinterpret_cast<T*>(static_cast<std::uint16_t*>(rows.data) + static_cast<std::size_t>(row) * rows.stride);
 }
 
+__device__ inline float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+
 __device__ inline float fast_exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -173,6 +190,17 @@ __device__ inline float fast_exp2(float x) {
 __device__ inline float warp_sum(float value) {
   for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
   return value;
+}
+
+// Over the four lanes that hold one row of a tensor-core result.
+__device__ inline float quad_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+__device__ inline float quad_sum(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
 }
 
 // True, for the whole block, in the last of `blocks` to call it, which then sees what the others wrote before their

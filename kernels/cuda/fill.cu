@@ -1,11 +1,17 @@
-#include "kernels/cuda/device.cuh"
 #include "kernels/cuda/fill.h"
+#include "kernels/cuda/warpgroup.cuh"
 #include "kernels/noise.h"
 
 namespace yoke::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+
+#if __CUDA_ARCH__ >= 900
+__device__ Features built_features{true, YOKE_WARPGROUPS};
+#else
+__device__ Features built_features{false, false};
+#endif
 
 template <class From, class T>
 __global__ void convert_kernel(const From* source, int columns, Rows output) {
@@ -44,9 +50,10 @@ __global__ void read_kernel(uint4* data) {
 
 }  // namespace
 
-bool kernels_can_overlap() {
-  cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, read_kernel) == cudaSuccess && attributes.ptxVersion >= 90;
+Features loaded_features() {
+  Features features{};
+  cudaMemcpyFromSymbol(&features, built_features, sizeof(features));
+  return features;
 }
 
 void convert_rows(const Launch& launch, const void* source, DType source_dtype, int columns, Rows output) {

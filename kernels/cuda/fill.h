@@ -6,8 +6,13 @@
 
 namespace yoke::cuda {
 
-// Whether the kernels that this GPU loaded were built with programmatic dependent launch.
-bool kernels_can_overlap();
+// What the machine code that this GPU loaded was built to use.
+struct Features {
+  bool overlap;     // Programmatic dependent launch.
+  bool warpgroups;  // Hopper's warpgroup products.
+};
+
+Features loaded_features();
 
 // source: [output.count, columns] of `source_dtype`, unpadded. It may be mapped host memory.
 void convert_rows(const Launch& launch, const void* source, DType source_dtype, int columns, Rows output);

@@ -18,11 +18,7 @@ void dequantize(const Launch& launch, const Weights& weights, void* dense);
 // output[row, c] = input[row, source[c]], or zero where that is -1, for c below output.stride.
 void gather_columns(const Launch& launch, Rows input, const std::int32_t* source, Rows output);
 
-// Above this many rows, dequantizing once for a dense GEMM is faster.
-inline constexpr int kMaxInt4TiledRows = 256;
-inline constexpr std::size_t kInt4TiledScratchBytes = std::size_t{32} << 20;
-
-// For batches too wide for project_skinny.
-void project_int4_tiled(const Launch& launch, const Weights& weights, Rows input, Rows output, float* scratch);
+// Takes the place of project_batched() without Features::warpgroups. The output must fit in kPartialSumBytes as float32.
+void project_int4_tiled(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue, float* partial_sums);
 
 }  // namespace yoke::cuda

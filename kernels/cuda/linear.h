@@ -1,5 +1,7 @@
 #pragma once
-// Projections of a few rows, where reading the weights is the whole cost.
+// Projections of up to a few dozen rows, where reading the weights is the whole cost.
+#include <cstddef>
+
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/rope.h"
 
@@ -19,24 +21,48 @@ struct Weights {
   [[nodiscard]] constexpr int group_count() const { return ((columns - 1) >> group_shift) + 1; }
 };
 
-// The most input rows that the functions below take.
-inline int max_skinny_rows(const Weights& weights) { static int dense = knob("K_SKINNY", 16); return weights.is_int4() ? 8 : dense; }
+// What becomes of a projection's sums. Kernels take the weight rows in pairs, so that the gate and RoPE find both of
+// their operands in one thread.
+struct Epilogue {
+  enum class Kind : std::uint8_t { plain, float32, gated, rotated };
+  Kind kind;
+  Rows output;
+  int pair_mask = 0;  // Pair p is row 2p - (p & pair_mask), and the row pair_distance after it.
+  int pair_distance = 1;
+  RopeArgs rope{};
 
-// output[row, 0 .. weights.rows)
-void project_skinny(const Launch& launch, const Weights& weights, Rows input, Rows output);
-// The same in float32.
-void project_skinny_logits(const Launch& launch, const Weights& weights, Rows input, float* output, int stride);
-// The first half of the weights' rows is the gate: output = silu(gate) * up.
-void project_skinny_gated(const Launch& launch, const Weights& weights, Rows input, Rows output);
-// Needs can_fuse_rope().
-void project_skinny_qkv(const Launch& launch, const Weights& weights, Rows input, const RopeArgs& rope);
+  // The first half of the weights' rows is the gate: output = silu(gate) * up.
+  static constexpr Epilogue gated(const Weights& weights, Rows output) {
+    return {Kind::gated, output, -1, weights.rows / 2};
+  }
+  // Needs can_rotate().
+  static constexpr Epilogue rotated(const RopeArgs& rope) {
+    return {Kind::rotated, {}, rope.heads.head_dim / 2 - 1, rope.heads.head_dim / 2, rope};
+  }
+  // A thread never sees a whole head, and the heads must lie back to back.
+  static constexpr bool can_rotate(const RopeArgs& rope) {
+    const int size = rope.heads.head_dim;
+    return size >= kWeightRowAlignment && (size & (size - 1)) == 0 && rope.query_norm == nullptr && rope.key_norm == nullptr;
+  }
+};
 
-// A block holds eight rotated pairs, never a whole head.
-constexpr bool can_fuse_rope(const RopeArgs& rope) {
-  return rope.heads.head_dim % 16 == 0 && rope.query_norm == nullptr && rope.key_norm == nullptr;
-}
+inline int max_skinny_rows(const Weights& weights) { static int dense = knob("K_SKINNY", 16), int4 = knob("K_SKINNY4", 8); return weights.is_int4() ? int4 : dense; }
 
-// What project_skinny_gated fuses, for projections made elsewhere. projected: [rows, 2 * width]
+void project_skinny(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue);
+
+// Above this, cuBLASLt is faster, even where int4 weights must be expanded for it first.
+inline int max_batched_rows(const Weights& weights) { static int dense = knob("K_BATCHED", 64); return weights.is_int4() ? 128 : dense; }
+
+inline constexpr std::size_t kPartialSumBytes = std::size_t{32} << 20;
+
+// Needs Features::warpgroups. partial_sums: kPartialSumBytes of scratch.
+void project_batched(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue, float* partial_sums);
+
+// The epilogue of a projection that was split along its columns. partial_sums: [splits, rows, weights.rows]
+void finish_splits(const Launch& launch, const Weights& weights, const float* partial_sums, int splits, int rows,
+                   const Epilogue& epilogue);
+
+// The gated epilogue, for projections made elsewhere. projected: [rows, 2 * width]
 void apply_gate(const Launch& launch, Rows projected, int width, Rows output);
 
 }  // namespace yoke::cuda

@@ -25,10 +25,6 @@ std::unique_ptr<Blas> start_blas(const Device& device, DType dtype) {
   return blas;
 }
 
-bool is_one_skinny_launch(const DeviceMatrix& matrix, Rows input) {
-  return matrix.blocks.size() == 1 && input.count <= max_skinny_rows(matrix.blocks[0].weights);
-}
-
 Rows from_column(Rows rows, int column, bool wide) {
   rows.data = static_cast<std::byte*>(rows.data) + static_cast<std::size_t>(column) * (wide ? 4 : 2);
   return rows;
@@ -40,14 +36,12 @@ Projector::Projector(const Device& device, Stream& stream, const LocalShape& sha
     : stream_(stream),
       max_rows_(shape.limits.rows),
       projected_(stream.allocate_zeroed(size_of(shape.dtype) * max_rows_ * widest_projection(shape))),
+      partial_sums_(allocate_device(kPartialSumBytes)),
       starting_blas_(std::async(std::launch::async, start_blas, std::cref(device), shape.dtype)) {}
 
 void Projector::admit(const DeviceMatrix& matrix) {
   for (const WeightBlock& block : matrix.blocks) {
-    if (block.weights.is_int4() && !dequantized_) {
-      dequantized_ = allocate_device(kDequantizedBytes);
-      partial_sums_ = allocate_device(kInt4TiledScratchBytes);
-    }
+    if (block.weights.is_int4() && !dequantized_) dequantized_ = allocate_device(kDequantizedBytes);
     if (block.input_of_column != nullptr && block.weights.columns > gathered_columns_) {
       gathered_columns_ = block.weights.columns;
       gathered_ = allocate_device(size_of(stream_.dtype()) * max_rows_ * gathered_columns_);
@@ -66,19 +60,36 @@ Rows Projector::input_for(const WeightBlock& block, Rows input) {
   return gathered;
 }
 
-void Projector::project_block(const WeightBlock& block, Rows input, Rows output, bool wide) {
+Projector::Kernel Projector::kernel_for(const Weights& weights, int rows) const {
+  if (rows <= max_skinny_rows(weights)) return Kernel::skinny;
+  if (rows > max_batched_rows(weights)) return Kernel::blas;
+  if (stream_.features().warpgroups) return Kernel::batched;
+  return weights.is_int4() && sizeof(float) * rows * weights.rows <= kPartialSumBytes ? Kernel::int4_tiled : Kernel::blas;
+}
+
+bool Projector::can_fuse(const DeviceMatrix& matrix, Rows input) const {
+  return matrix.blocks.size() == 1 && kernel_for(matrix.blocks[0].weights, input.count) != Kernel::blas;
+}
+
+void Projector::project_block(const WeightBlock& block, Rows input, const Epilogue& epilogue) {
   const Weights& weights = block.weights;
   if (weights.rows == 0) return;
   input = input_for(block, input);
-  output = from_column(output, block.first_output, wide);
-  if (input.count <= max_skinny_rows(weights)) {
-    wide ? project_skinny_logits(stream_.launch(), weights, input, static_cast<float*>(output.data), output.stride)
-         : project_skinny(stream_.launch(), weights, input, output);
-  } else if (!weights.is_int4()) {
-    blas_->project(stream_.launch(), weights, input, output, wide);
-  } else if (input.count <= kMaxInt4TiledRows && !wide) {
-    project_int4_tiled(stream_.launch(), weights, input, output, static_cast<float*>(partial_sums_.get()));
-  } else {
+  auto* partial_sums = static_cast<float*>(partial_sums_.get());
+  switch (kernel_for(weights, input.count)) {
+    case Kernel::skinny:
+      return project_skinny(stream_.launch(), weights, input, epilogue);
+    case Kernel::batched:
+      return project_batched(stream_.launch(), weights, input, epilogue, partial_sums);
+    case Kernel::int4_tiled:
+      return project_int4_tiled(stream_.launch(), weights, input, epilogue, partial_sums);
+    case Kernel::blas:
+      return project_with_blas(weights, input, epilogue.output, epilogue.kind == Epilogue::Kind::float32);
+  }
+}
+
+void Projector::project_with_blas(const Weights& weights, Rows input, Rows output, bool wide) {
+  if (!weights.is_int4()) return blas_->project(stream_.launch(), weights, input, output, wide);
     constexpr int kTile = 256;
     const int slab = static_cast<int>(kDequantizedBytes / 2 / weights.columns) / kTile * kTile;
     for (int first = 0; first < weights.rows; first += slab) {
@@ -91,38 +102,35 @@ void Projector::project_block(const WeightBlock& block, Rows input, Rows output,
       part.groups = nullptr;
       if (weights.bias != nullptr) part.bias = static_cast<const std::uint16_t*>(weights.bias) + first;
       blas_->project(stream_.launch(), part, input, from_column(output, first, wide), wide);
-    }
+  }
+}
+
+void Projector::project_blocks(const DeviceMatrix& matrix, Rows input, Epilogue::Kind kind, Rows output) {
+  for (const WeightBlock& block : matrix.blocks) {
+    project_block(block, input, {kind, from_column(output, block.first_output, kind == Epilogue::Kind::float32)});
   }
 }
 
 Rows Projector::project(const DeviceMatrix& matrix, Rows input, int stride) {
   const Rows output{projected_.get(), input.count, stride};
-  for (const WeightBlock& block : matrix.blocks) project_block(block, input, output, false);
+  project_blocks(matrix, input, Epilogue::Kind::plain, output);
   return output;
 }
 
 void Projector::project_qkv(const DeviceMatrix& matrix, Rows input, const RopeArgs& rope) {
-  if (is_one_skinny_launch(matrix, input) && can_fuse_rope(rope)) {
-    const Rows ordered = input_for(matrix.blocks[0], input);
-    project_skinny_qkv(stream_.launch(), matrix.blocks[0].weights, ordered, rope);
-    return;
-  }
+  if (can_fuse(matrix, input) && Epilogue::can_rotate(rope)) return project_block(matrix.blocks[0], input, Epilogue::rotated(rope));
   const Rows projected = project(matrix, input, matrix.outputs);
   apply_rope(stream_.launch(), projected, matrix.part_outputs.at(1), matrix.part_outputs.at(2), rope);
 }
 
 void Projector::project_gated(const DeviceMatrix& matrix, Rows input, Rows output) {
-  if (is_one_skinny_launch(matrix, input)) {
-    const Rows ordered = input_for(matrix.blocks[0], input);
-    project_skinny_gated(stream_.launch(), matrix.blocks[0].weights, ordered, output);
-    return;
-  }
+  if (can_fuse(matrix, input)) return project_block(matrix.blocks[0], input, Epilogue::gated(matrix.blocks[0].weights, output));
   const Rows projected = project(matrix, input, matrix.outputs);
   apply_gate(stream_.launch(), projected, matrix.part_outputs.at(1), output);
 }
 
 void Projector::project_logits(const DeviceMatrix& head, Rows input, float* logits, int stride) {
-  for (const WeightBlock& block : head.blocks) project_block(block, input, {logits, input.count, stride}, true);
+  project_blocks(head, input, Epilogue::Kind::float32, {logits, input.count, stride});
 }
 
 }  // namespace yoke::cuda

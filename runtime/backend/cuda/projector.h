@@ -28,8 +28,14 @@ class Projector {
   [[nodiscard]] void* scratch() const { return projected_.get(); }
 
  private:
+  enum class Kernel : std::uint8_t { skinny, batched, int4_tiled, blas };
+
+  [[nodiscard]] Kernel kernel_for(const Weights& weights, int rows) const;
+  [[nodiscard]] bool can_fuse(const DeviceMatrix& matrix, Rows input) const;
   Rows input_for(const WeightBlock& block, Rows input);
-  void project_block(const WeightBlock& block, Rows input, Rows output, bool wide);
+  void project_blocks(const DeviceMatrix& matrix, Rows input, Epilogue::Kind kind, Rows output);
+  void project_block(const WeightBlock& block, Rows input, const Epilogue& epilogue);
+  void project_with_blas(const Weights& weights, Rows input, Rows output, bool wide);
 
   Stream& stream_;
   int max_rows_;

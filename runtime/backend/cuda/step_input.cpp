@@ -66,10 +66,13 @@ void StepRing::describe_rows(const StepPlan& plan, int padded_rows) {
 
 // Contexts are cut into parts of about equal length, so that one long sequence among short ones delays no one.
 void StepRing::divide_attention(const StepPlan& plan) {
-  static const int kMinPartTokens = knob("K_APAGES", 8) * kPageTokens;
+  static const int kMinPartTokens = knob("K_APAGES", 6) * kPageTokens;
   std::int64_t decode_tokens = 0;
   for (const SequenceSpan& sequence : plan.sequences) decode_tokens += sequence.rows == 1 ? sequence.context : 0;
-  const auto part_tokens = static_cast<int>(ceil_div<std::int64_t>(decode_tokens, parts_to_fill_));
+  // A second wave of blocks that is nearly empty would leave the memory idle: halves make nearly three full ones.
+  const auto decodes = std::ranges::count(plan.sequences, 1, &SequenceSpan::rows);
+  const bool halve = decodes > parts_to_fill_ && 2 * decodes < 3 * parts_to_fill_;
+  const auto part_tokens = static_cast<int>(ceil_div<std::int64_t>(decode_tokens, halve ? 2 * decodes : parts_to_fill_));
 
   parts_.clear();
   tiles_.clear();

@@ -47,7 +47,7 @@ class StepRing {
     int samples = 0;
   };
 
-  [[nodiscard]] int decode_part_capacity(int sequences) const { return sequences + parts_to_fill_; }
+  [[nodiscard]] int decode_part_capacity(int sequences) const { return sequences + parts_to_fill_ * (sequences > parts_to_fill_ ? 3 : 1); }
   [[nodiscard]] Sample* results_of(std::size_t step) const;
   void describe_rows(const StepPlan& plan, int padded_rows);
   void divide_attention(const StepPlan& plan);

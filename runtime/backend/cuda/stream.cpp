@@ -4,8 +4,6 @@
 #include <thread>
 #include <utility>
 
-#include "kernels/cuda/fill.h"
-
 namespace yoke::cuda {
 namespace {
 
@@ -29,10 +27,10 @@ void poll_until(const std::function<bool()>& done, const std::function<void()>& 
 Stream::Stream(const Device& device, std::function<void()> watch)
     : watch_(std::move(watch)),
       multiprocessors_(device.properties().multiProcessorCount),
-      can_overlap_(kernels_can_overlap() && knob("K_PDL", 1)) {}
+      features_(loaded_features()) {}
 
 Launch Stream::launch() {
-  return {stream_.get(), dtype_, multiprocessors_, std::exchange(follows_kernel_, true) && can_overlap_};
+  return {stream_.get(), dtype_, multiprocessors_, std::exchange(follows_kernel_, true) && features_.overlap};
 }
 
 cudaStream_t Stream::handle() {

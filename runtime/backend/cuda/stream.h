@@ -1,7 +1,7 @@
 #pragma once
 #include <functional>
 
-#include "kernels/cuda/launch.h"
+#include "kernels/cuda/fill.h"
 #include "runtime/backend/cuda/device.h"
 
 namespace yoke::cuda {
@@ -16,6 +16,7 @@ class Stream {
 
   void set_dtype(DType dtype) { dtype_ = dtype; }
   [[nodiscard]] DType dtype() const { return dtype_; }
+  [[nodiscard]] Features features() const { return features_; }
 
   // For the next of our own kernels.
   Launch launch();
@@ -38,7 +39,7 @@ class Stream {
   std::function<void()> watch_;
   DType dtype_ = DType::bfloat16;
   int multiprocessors_;
-  bool can_overlap_;
+  Features features_;
   bool follows_kernel_ = false;
 };
 

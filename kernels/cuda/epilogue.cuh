@@ -1,0 +1,56 @@
+#pragma once
+#include "kernels/cuda/linear.h"
+#include "kernels/cuda/rope.cuh"
+
+namespace yoke::cuda {
+
+__device__ inline int2 rows_of_pair(const Epilogue& epilogue, int pair) {
+  const int low = 2 * pair - (pair & epilogue.pair_mask);
+  return {low, low + epilogue.pair_distance};
+}
+
+__device__ inline float apply_gate(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+
+// Where one pair of sums goes for one input row. It can be found before the previous kernel has finished.
+template <class T>
+struct PairTarget {
+  void* destination;
+  float2 bias;
+  float2 turn;
+
+  __device__ static PairTarget find(const Weights& weights, const Epilogue& epilogue, int row, int pair) {
+    PairTarget target{nullptr, {}, {1, 0}};
+    if (const auto* bias = static_cast<const T*>(weights.bias)) {
+      const int2 rows = rows_of_pair(epilogue, pair);
+      target.bias = float2{bias[rows.x], bias[rows.y]};
+    }
+    if (epilogue.kind == Epilogue::Kind::rotated) {
+      const RowInfo info = epilogue.rope.rows[row];
+      const int head = pair >> __popc(epilogue.pair_mask), element = pair & epilogue.pair_mask;
+      if (T* first = head_destination<T>(epilogue.rope, row, info, head)) target.destination = first + element;
+      if (!is_value_head(epilogue.rope.heads, head)) target.turn = rotation(epilogue.rope, info.position, element);
+    } else if (epilogue.kind == Epilogue::Kind::float32) {
+      target.destination = static_cast<float*>(epilogue.output.data) + row * epilogue.output.stride + 2 * pair;
+    } else {
+      target.destination = row_of<T>(epilogue.output, row) + rows_of_pair(epilogue, pair).x;
+    }
+    return target;
+  }
+
+  __device__ void store(const Epilogue& epilogue, float2 sums) const {
+    sums = {sums.x + bias.x, sums.y + bias.y};
+    if (epilogue.kind == Epilogue::Kind::plain) {
+      *static_cast<unsigned*>(destination) = pack<T>(sums.x, sums.y);
+    } else if (epilogue.kind == Epilogue::Kind::float32) {
+      *static_cast<float2*>(destination) = sums;
+    } else if (epilogue.kind == Epilogue::Kind::gated) {
+      *static_cast<T*>(destination) = T(apply_gate(sums.x, sums.y));
+    } else if (destination != nullptr) {
+      const float2 rotated = rotate(sums, turn);
+      static_cast<T*>(destination)[0] = T(rotated.x);
+      static_cast<T*>(destination)[epilogue.pair_distance] = T(rotated.y);
+    }
+  }
+};
+
+}  // namespace yoke::cuda
