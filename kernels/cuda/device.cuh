@@ -16,8 +16,8 @@ inline constexpr bool kIsHalf = std::is_same_v<T, __half>;
 
 // Calls body(T{}) with the element type that `dtype` names.
 template <class Body>
-void with_element(DType dtype, Body body) {
-  dtype == DType::float16 ? body(__half{}) : body(__nv_bfloat16{});
+auto with_element(DType dtype, Body body) {
+  return dtype == DType::float16 ? body(__half{}) : body(__nv_bfloat16{});
 }
 
 template <class... Parameters, class... Arguments>
@@ -77,14 +77,10 @@ __device__ inline uint4 load_streaming(const uint4* address) {
 }
 
 // Copies 16 bytes to shared memory in the background, or writes zeros there if `valid` is false.
+// It takes no cache policy: with one, ptxas 13.0 can emit an illegal instruction.
 __device__ inline void copy_async(void* shared, const void* global, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(shared))),
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(shared))),
                "l"(global), "r"(valid ? 16 : 0));
-}
-
-__device__ inline void copy_streaming_async(void* shared, const void* global) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(shared))),
-               "l"(global), "l"(evict_first()));
 }
 
 __device__ inline void copy_word_async(void* shared, const void* global) {

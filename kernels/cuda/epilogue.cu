@@ -10,26 +10,26 @@ constexpr int kThreadRows = 2;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    finish_splits_kernel(Weights weights, const float* partial_sums, int splits, int rows, Epilogue epilogue) {
+    finish_splits_kernel(Splits splits, Epilogue epilogue) {
   release_next_kernel();
   const int pair = blockIdx.x * kThreads + threadIdx.x;
-  if (2 * pair >= weights.rows) return;
-  const auto row_at = [&](int i) { return min(static_cast<int>(blockIdx.y) * kThreadRows + i, rows - 1); };
+  if (2 * pair >= splits.outputs) return;
+  const auto row_at = [&](int i) { return min(static_cast<int>(blockIdx.y) * kThreadRows + i, splits.rows - 1); };
   PairTarget<T> targets[kThreadRows];
 #pragma unroll
-  for (int i = 0; i < kThreadRows; ++i) targets[i] = PairTarget<T>::find(weights, epilogue, row_at(i), pair);
+  for (int i = 0; i < kThreadRows; ++i) targets[i] = PairTarget<T>::find(nullptr, epilogue, row_at(i), pair);
   const int2 columns = rows_of_pair(epilogue, pair);
   wait_for_previous_kernel();
 
   constexpr int kBatch = 4;  // Splits in flight.
   float2 sums[kThreadRows] = {};
-  for (int first = 0; first < splits; first += kBatch) {
+  for (int first = 0; first < splits.count; first += kBatch) {
     float2 parts[kBatch * kThreadRows];
 #pragma unroll
     for (int i = 0; i < kBatch * kThreadRows; ++i) {
       const int split = first + i / kThreadRows;
-      const unsigned at = (split * rows + row_at(i % kThreadRows)) * weights.rows;
-      parts[i] = split < splits ? float2{partial_sums[at + columns.x], partial_sums[at + columns.y]} : float2{};
+      const unsigned at = (split * splits.rows + row_at(i % kThreadRows)) * splits.outputs;
+      parts[i] = split < splits.count ? float2{splits.sums[at + columns.x], splits.sums[at + columns.y]} : float2{};
     }
 #pragma unroll
     for (int i = 0; i < kBatch * kThreadRows; ++i) sums[i % kThreadRows] = sums[i % kThreadRows] + parts[i];
@@ -55,11 +55,10 @@ __global__ void gate_kernel(Rows projected, int vectors, Rows output) {
 
 }  // namespace
 
-void finish_splits(const Launch& launch, const Weights& weights, const float* partial_sums, int splits, int rows,
-                   const Epilogue& epilogue) {
-  const dim3 grid(ceil_div(weights.rows / 2, kThreads), ceil_div(rows, kThreadRows));
+void finish_splits(const Launch& launch, const Splits& splits, const Epilogue& epilogue) {
+  const dim3 grid(ceil_div(splits.outputs / 2, kThreads), ceil_div(splits.rows, kThreadRows));
   with_element(launch.dtype, [&]<class T>(T) {
-    start(launch, finish_splits_kernel<T>, grid, kThreads, 0, weights, partial_sums, splits, rows, epilogue);
+    start(launch, finish_splits_kernel<T>, grid, kThreads, 0, splits, epilogue);
   });
 }
 

@@ -7,6 +7,9 @@
 
 namespace yoke::cuda {
 
+// Kernels may read this far past the last row.
+inline constexpr std::size_t kInt4SlackBytes = 512;
+
 // In place, from codes in column order.
 void interleave_codes(const Launch& launch, std::uint32_t* codes, std::size_t words);
 // Host code: the word of one group.
@@ -18,7 +21,8 @@ void dequantize(const Launch& launch, const Weights& weights, void* dense);
 // output[row, c] = input[row, source[c]], or zero where that is -1, for c below output.stride.
 void gather_columns(const Launch& launch, Rows input, const std::int32_t* source, Rows output);
 
-// Takes the place of project_batched() without Features::warpgroups. The output must fit in kPartialSumBytes as float32.
-void project_int4_tiled(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue, float* partial_sums);
+// Takes the place of project_batched() without Features::warpgroups. scratch: kPartialSumBytes, which must
+// hold at least one split.
+Splits project_int4_tiled(const Launch& launch, const Weights& weights, Rows input, float* scratch);
 
 }  // namespace yoke::cuda

@@ -90,7 +90,9 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks)
   release_next_kernel();
 
   const auto store = [&](int row, int column, float sum) {
-    if (row < input.count && column < weights.rows) partials[(blockIdx.y * input.count + row) * weights.rows + column] = sum;
+    if (row >= input.count || column >= weights.rows) return;
+    if (weights.bias != nullptr && blockIdx.y == 0) sum += static_cast<float>(static_cast<const T*>(weights.bias)[column]);
+    partials[(blockIdx.y * input.count + row) * weights.rows + column] = sum;
   };
 #pragma unroll
   for (int i = 0; i < 2 * kRowTiles; ++i) {
@@ -104,7 +106,7 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks)
 }
 
 template <class T, int kRowTiles>
-void start_tiled(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue, float* partial_sums) {
+Splits start_tiled(const Launch& launch, const Weights& weights, Rows input, float* scratch) {
   using Tiles = Stage<kRowTiles>;
   dim3 grid(ceil_div(weights.rows, kTileOutputs), 1, ceil_div(input.count, 8 * kRowTiles));
   // Split the columns until the card is full, while each block keeps enough work to pay for its partial sums.
@@ -112,15 +114,15 @@ void start_tiled(const Launch& launch, const Weights& weights, Rows input, const
   const auto fit = static_cast<int>(kPartialSumBytes / sizeof(float) / input.count / weights.rows);
   const int splits = std::max(1, std::min({to_fill, fit, weights.columns / (4 * kTileColumns)}));
   grid.y = splits;
-  start(launch, tiled_kernel<T, kRowTiles>, grid, kTileThreads, Tiles::kCount * sizeof(Tiles), weights, input, partial_sums);
-  finish_splits(launch, weights, partial_sums, splits, input.count, epilogue);
+  start(launch, tiled_kernel<T, kRowTiles>, grid, kTileThreads, Tiles::kCount * sizeof(Tiles), weights, input, scratch);
+  return {scratch, splits, input.count, weights.rows};
 }
 
 }  // namespace
 
-void project_int4_tiled(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue, float* partial_sums) {
-  with_element(launch.dtype, [&]<class T>(T) {
-    (input.count <= 32 ? start_tiled<T, 4> : start_tiled<T, 8>)(launch, weights, input, epilogue, partial_sums);
+Splits project_int4_tiled(const Launch& launch, const Weights& weights, Rows input, float* scratch) {
+  return with_element(launch.dtype, [&]<class T>(T) {
+    return (input.count <= 32 ? start_tiled<T, 4> : start_tiled<T, 8>)(launch, weights, input, scratch);
   });
 }
 

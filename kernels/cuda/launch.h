@@ -31,6 +31,14 @@ struct Rows {
   int stride;
 };
 
+// The partial sums of a projection whose columns were divided among blocks. The first has the bias.
+struct Splits {
+  const float* sums;  // [count, rows, outputs]
+  int count;
+  int rows;
+  int outputs;
+};
+
 inline int knob(const char* name, int fallback) { const char* v = std::getenv(name); return v ? std::atoi(v) : fallback; }
 
 }  // namespace yoke::cuda

@@ -51,7 +51,7 @@ __global__ void __maxnreg__(Chunk::kRegisters) skinny_kernel(Weights weights, Ro
   const bool stores = threadIdx.x < input.count * kPairs<Chunk>;
   if (stores) {
     targets[threadIdx.x] =
-        PairTarget<T>::find(weights, epilogue, threadIdx.x / kPairs<Chunk>, first_pair + threadIdx.x % kPairs<Chunk>);
+        PairTarget<T>::find(weights.bias, epilogue, threadIdx.x / kPairs<Chunk>, first_pair + threadIdx.x % kPairs<Chunk>);
   }
   wait_for_previous_kernel();
 

@@ -55,12 +55,12 @@ inline int max_batched_rows(const Weights& weights) { static int dense = knob("K
 
 inline constexpr std::size_t kPartialSumBytes = std::size_t{32} << 20;
 
-// Needs Features::warpgroups. partial_sums: kPartialSumBytes of scratch.
-void project_batched(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue, float* partial_sums);
+// Needs Features::warpgroups. Either applies the epilogue and returns no splits, or leaves that to the caller.
+// scratch: kPartialSumBytes
+Splits project_batched(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue, float* scratch);
 
-// The epilogue of a projection that was split along its columns. partial_sums: [splits, rows, weights.rows]
-void finish_splits(const Launch& launch, const Weights& weights, const float* partial_sums, int splits, int rows,
-                   const Epilogue& epilogue);
+void finish_splits(const Launch& launch, const Splits& splits, const Epilogue& epilogue);
+void dump_stamps();
 
 // The gated epilogue, for projections made elsewhere. projected: [rows, 2 * width]
 void apply_gate(const Launch& launch, Rows projected, int width, Rows output);

@@ -3,13 +3,15 @@
 namespace yoke::cuda {
 namespace {
 
-template <class T, int kVectors>
+// Without splits it needs few registers, and so finds room early beside the kernel before it.
+template <class T, int kVectors, bool kSplit>
 __global__ void __launch_bounds__(kMaxNormThreads) norm_kernel(NormArgs args) {
   release_next_kernel();
   RowNorm<T, kVectors> row(args);
   wait_for_previous_kernel();
   row.load_residual();
   if (args.update != nullptr) row.for_each_vector([&](int i, int vector) { row.add(i, row.own_update(vector)); });
+  if constexpr (kSplit) row.add_splits();
   row.finish();
 }
 
@@ -18,7 +20,7 @@ __global__ void __launch_bounds__(kMaxNormThreads) norm_kernel(NormArgs args) {
 void add_and_normalize(const Launch& launch, const NormArgs& args) {
   with_element(launch.dtype, [&]<class T>(T) {
     with_norm_shape(args.normed.stride, [&]<class Vectors>(Vectors, int threads) {
-      start(launch, norm_kernel<T, Vectors::value>, args.normed.count, threads, 0, args);
+      start(launch, args.splits.count > 0 ? norm_kernel<T, Vectors::value, true> : norm_kernel<T, Vectors::value, false>, args.normed.count, threads, 0, args);
     });
   });
 }

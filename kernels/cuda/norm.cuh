@@ -54,8 +54,26 @@ class RowNorm {
     for_each_vector([&](int i, int vector) { values_[i] = args_.accumulate ? residual(vector) : Eight{}; });
   }
 
-  __device__ void add(int i, uint4 update) {
-    const Eight values = unpack<T>(update);
+  __device__ void add_splits() {
+    constexpr int kBatch = kVectors == 1 ? 4 : 2;  // Loads in flight.
+    const Splits& splits = args_.splits;
+    for (int first = 0; first < splits.count; first += kBatch) {
+      for_each_vector([&](int i, int vector) {
+        Eight parts[kBatch];
+#pragma unroll
+        for (int j = 0; j < kBatch; ++j) {
+          const auto* row = reinterpret_cast<const Eight*>(splits.sums + ((first + j) * splits.rows + blockIdx.x) * splits.outputs);
+          parts[j] = first + j < splits.count && vector * 8 < splits.outputs ? row[vector] : Eight{};
+        }
+#pragma unroll
+        for (int j = 0; j < kBatch; ++j) add(i, parts[j]);
+      });
+    }
+  }
+
+  __device__ void add(int i, uint4 update) { add(i, unpack<T>(update)); }
+
+  __device__ void add(int i, const Eight& values) {
 #pragma unroll
     for (int j = 0; j < 8; ++j) values_[i].at[j] += values.at[j];
   }

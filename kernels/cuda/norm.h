@@ -14,6 +14,7 @@ struct NormArgs {
   int hidden;
   float epsilon;
   Rows normed;
+  Splits splits{};  // Are added too, but never sent to other ranks.
 };
 
 void add_and_normalize(const Launch& launch, const NormArgs& args);

@@ -102,16 +102,15 @@ struct RawInt4Chunk {
   uint4 low[4], high[4], input[4];
   unsigned low_group, high_group;
 
-  // Past the last column the loads repeat it, and meet inputs of zero.
+  // Past the last column the loads run on, by up to kInt4SlackBytes, and meet inputs of zero.
   __device__ void load_weights(const Weights& weights, int2 rows, int column) {
     const auto* values = static_cast<const uint4*>(weights.values);
     const unsigned row_vectors = weights.columns / 32;
     const unsigned first = static_cast<unsigned>(column) / 32 + threadIdx.x % (4 * kSegments);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const unsigned vector = min(first + 4 * kSegments * i, row_vectors - 1);
-      low[i] = load_streaming(values + (rows.x * row_vectors + vector));
-      high[i] = load_streaming(values + (rows.y * row_vectors + vector));
+      low[i] = load_streaming(values + (rows.x * row_vectors + first) + 4 * kSegments * i);
+      high[i] = load_streaming(values + (rows.y * row_vectors + first) + 4 * kSegments * i);
     }
     const int run = threadIdx.x % 4 * kSegments + threadIdx.x / 4 % kSegments;
     const int group = min(column + 128 * run, weights.columns - 1) >> weights.group_shift;
@@ -128,11 +127,11 @@ struct RawInt4Chunk {
   }
 
   __device__ void multiply(const Weights&, int, float4 (&sums)[1]) {
-    // What the codes' offsets add to a sum, and the sum of the inputs.
-    const unsigned ones = pack<T>(1, 1);
-    float4 constants{}, raw{};
-#pragma unroll
-    for (const uint4& inputs : input) mma_vectors<T>(constants, offset_codes<T>(0), uint4{ones, ones, ones, ones}, inputs);
+    const float2 low_scale_and_zero = unpack<T>(low_group), high_scale_and_zero = unpack<T>(high_group);
+    const auto add = [&](float4 values, float low_factor, float high_factor) {
+      sums[0] = {sums[0].x + low_factor * values.x, sums[0].y + low_factor * values.y,
+                 sums[0].z + high_factor * values.z, sums[0].w + high_factor * values.w};
+    };
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float4 run{};
@@ -140,16 +139,17 @@ struct RawInt4Chunk {
       for (int word = 0; word < 4; ++word) {
         mma_vectors<T>(run, offset_codes<T>(word_of(low[i], word)), offset_codes<T>(word_of(high[i], word)), input[word]);
       }
-      if (i == 0 || threadIdx.x % 4 == i) raw = run;
+      if (threadIdx.x % 4 == i) add(run, low_scale_and_zero.x, high_scale_and_zero.x);
     }
-    const auto add = [&](unsigned group, float& first, float& second, float2 products) {
-      const float2 scale_and_zero = unpack<T>(group);
-      const float zero = scale_and_zero.y - kCodeOffset<T>;
-      first += scale_and_zero.x * (products.x - constants.x - zero * constants.z);
-      second += scale_and_zero.x * (products.y - constants.y - zero * constants.w);
-    };
-    add(low_group, sums[0].x, sums[0].y, {raw.x, raw.y});
-    add(high_group, sums[0].z, sums[0].w, {raw.z, raw.w});
+    // What the codes' offsets added to each sum, and the sum of the inputs.
+    const unsigned ones = pack<T>(1, 1);
+    float4 excess{};
+#pragma unroll
+    for (const uint4& inputs : input) mma_vectors<T>(excess, offset_codes<T>(0), uint4{ones, ones, ones, ones}, inputs);
+    const float low_zero = low_scale_and_zero.y - kCodeOffset<T>, high_zero = high_scale_and_zero.y - kCodeOffset<T>;
+    add({excess.x + low_zero * excess.z, excess.y + low_zero * excess.w, excess.x + high_zero * excess.z,
+         excess.y + high_zero * excess.w},
+        -low_scale_and_zero.x, -high_scale_and_zero.x);
   }
 
   __device__ void finish(float4 (&sums)[1]) {

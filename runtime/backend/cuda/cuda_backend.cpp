@@ -237,8 +237,9 @@ class CudaBackend final : public Backend {
   }
 
   void project_residual(const Matrix& weights, Tensor input, const Norm& norm) override {
-    const Rows update = work_->projector.project(on_device(weights), step_rows(input), norm.normed.stride());
-    collectives_->reduce_and_normalize(norm_args(norm, update.data, true));
+    NormArgs args = norm_args(norm, nullptr, true);
+    work_->projector.project_update(on_device(weights), step_rows(input), mesh_.tensor.size() == 1, args);
+    collectives_->reduce_and_normalize(args);
   }
 
   void send_to_next_stage(Tensor residual) override { collectives_->send_to_next_stage(residual.data, step_bytes(residual)); }
@@ -261,6 +262,7 @@ class CudaBackend final : public Backend {
 
   void close() override {
     const Phase phase(device_, "teardown");
+    dump_stamps();
     uploads_.reset();
     collectives_->close([this] { graphs_.clear(); });
     ended_ = true;

@@ -139,7 +139,7 @@ void add_block(DeviceMatrix& matrix, std::span<MatrixSource> parts, const Layout
   const std::size_t value_bytes = static_cast<std::size_t>(weights.rows) * weights.columns / 2 * (int4 ? 1 : 4);
   const std::size_t group_words = int4 ? static_cast<std::size_t>(weights.rows) * weights.group_count() : 0;
   const std::size_t map_bytes = 4 * layout.input_of_column.size();
-  matrix.memory.push_back(stream.allocate_zeroed(value_bytes + 4 * group_words + map_bytes));
+  matrix.memory.push_back(stream.allocate_zeroed(value_bytes + 4 * group_words + map_bytes + (int4 ? kInt4SlackBytes : 0)));
   auto* values = static_cast<std::byte*>(matrix.memory.back().get());
   auto* groups = int4 ? reinterpret_cast<std::uint32_t*>(values + value_bytes) : nullptr;
   auto* map = map_bytes > 0 ? reinterpret_cast<std::int32_t*>(groups + group_words) : nullptr;

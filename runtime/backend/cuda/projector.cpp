@@ -25,6 +25,8 @@ std::unique_ptr<Blas> start_blas(const Device& device, DType dtype) {
   return blas;
 }
 
+bool one_split_fits(const Weights& weights, int rows) { return sizeof(float) * rows * weights.rows <= kPartialSumBytes; }
+
 Rows from_column(Rows rows, int column, bool wide) {
   rows.data = static_cast<std::byte*>(rows.data) + static_cast<std::size_t>(column) * (wide ? 4 : 2);
   return rows;
@@ -61,31 +63,32 @@ Rows Projector::input_for(const WeightBlock& block, Rows input) {
 }
 
 Projector::Kernel Projector::kernel_for(const Weights& weights, int rows) const {
-  if (rows <= max_skinny_rows(weights)) return Kernel::skinny;
+  const bool warpgroups = stream_.features().warpgroups;
+  if (rows <= (warpgroups ? knob("K_SKINNY", 8) : max_skinny_rows(weights))) return Kernel::skinny;
   if (rows > max_batched_rows(weights)) return Kernel::blas;
-  if (stream_.features().warpgroups) return Kernel::batched;
-  return weights.is_int4() && sizeof(float) * rows * weights.rows <= kPartialSumBytes ? Kernel::int4_tiled : Kernel::blas;
+  if (warpgroups) return Kernel::batched;
+  return weights.is_int4() && one_split_fits(weights, rows) ? Kernel::int4_tiled : Kernel::blas;
 }
 
 bool Projector::can_fuse(const DeviceMatrix& matrix, Rows input) const {
   return matrix.blocks.size() == 1 && kernel_for(matrix.blocks[0].weights, input.count) != Kernel::blas;
 }
 
-void Projector::project_block(const WeightBlock& block, Rows input, const Epilogue& epilogue) {
+Splits Projector::start_block(const WeightBlock& block, Rows input, const Epilogue& epilogue) {
   const Weights& weights = block.weights;
-  if (weights.rows == 0) return;
+  if (weights.rows == 0) return {};
   input = input_for(block, input);
-  auto* partial_sums = static_cast<float*>(partial_sums_.get());
-  switch (kernel_for(weights, input.count)) {
-    case Kernel::skinny:
-      return project_skinny(stream_.launch(), weights, input, epilogue);
-    case Kernel::batched:
-      return project_batched(stream_.launch(), weights, input, epilogue, partial_sums);
-    case Kernel::int4_tiled:
-      return project_int4_tiled(stream_.launch(), weights, input, epilogue, partial_sums);
-    case Kernel::blas:
-      return project_with_blas(weights, input, epilogue.output, epilogue.kind == Epilogue::Kind::float32);
-  }
+  auto* scratch = static_cast<float*>(partial_sums_.get());
+  const Kernel kernel = kernel_for(weights, input.count);
+  if (kernel == Kernel::batched) return project_batched(stream_.launch(), weights, input, epilogue, scratch);
+  if (kernel == Kernel::int4_tiled) return project_int4_tiled(stream_.launch(), weights, input, scratch);
+  kernel == Kernel::skinny ? project_skinny(stream_.launch(), weights, input, epilogue)
+                           : project_with_blas(weights, input, epilogue.output, epilogue.kind == Epilogue::Kind::float32);
+  return {};
+}
+
+void Projector::project_block(const WeightBlock& block, Rows input, const Epilogue& epilogue) {
+  if (const Splits splits = start_block(block, input, epilogue); splits.count > 0) finish_splits(stream_.launch(), splits, epilogue);
 }
 
 void Projector::project_with_blas(const Weights& weights, Rows input, Rows output, bool wide) {
@@ -117,8 +120,18 @@ Rows Projector::project(const DeviceMatrix& matrix, Rows input, int stride) {
   return output;
 }
 
+void Projector::project_update(const DeviceMatrix& matrix, Rows input, bool stays_local, NormArgs& norm) {
+  norm.update = projected_.get();
+  if (!stays_local || matrix.blocks.size() > 1) {
+    project(matrix, input, norm.normed.stride);
+    return;
+  }
+  norm.splits = start_block(matrix.blocks[0], input, {Epilogue::Kind::plain, {norm.update, input.count, norm.normed.stride}});
+  if (norm.splits.count > 0) norm.update = nullptr;
+}
+
 void Projector::project_qkv(const DeviceMatrix& matrix, Rows input, const RopeArgs& rope) {
-  if (can_fuse(matrix, input) && Epilogue::can_rotate(rope)) return project_block(matrix.blocks[0], input, Epilogue::rotated(rope));
+  if (can_fuse(matrix, input) && Epilogue::can_rotate(rope) && one_split_fits(matrix.blocks[0].weights, input.count)) return project_block(matrix.blocks[0], input, Epilogue::rotated(rope));
   const Rows projected = project(matrix, input, matrix.outputs);
   apply_rope(stream_.launch(), projected, matrix.part_outputs.at(1), matrix.part_outputs.at(2), rope);
 }

@@ -1,6 +1,7 @@
 #pragma once
 #include <future>
 
+#include "kernels/cuda/norm.h"
 #include "runtime/backend/cuda/blas.h"
 #include "runtime/backend/cuda/device_matrix.h"
 #include "runtime/backend/cuda/stream.h"
@@ -17,8 +18,8 @@ class Projector {
   // Before the first step.
   void finish_starting();
 
-  // The result lasts until the next call.
-  Rows project(const DeviceMatrix& matrix, Rows input, int stride);
+  // Fills in the norm's update, which lasts until the next call. One that stays on this rank may be left in splits.
+  void project_update(const DeviceMatrix& matrix, Rows input, bool stays_local, NormArgs& norm);
   void project_qkv(const DeviceMatrix& matrix, Rows input, const RopeArgs& rope);
   void project_gated(const DeviceMatrix& matrix, Rows input, Rows output);
   // logits: [input.count, stride]
@@ -34,6 +35,8 @@ class Projector {
   [[nodiscard]] bool can_fuse(const DeviceMatrix& matrix, Rows input) const;
   Rows input_for(const WeightBlock& block, Rows input);
   void project_blocks(const DeviceMatrix& matrix, Rows input, Epilogue::Kind kind, Rows output);
+  Rows project(const DeviceMatrix& matrix, Rows input, int stride);
+  Splits start_block(const WeightBlock& block, Rows input, const Epilogue& epilogue);
   void project_block(const WeightBlock& block, Rows input, const Epilogue& epilogue);
   void project_with_blas(const Weights& weights, Rows input, Rows output, bool wide);
 

@@ -47,7 +47,12 @@ StepRing::StepRing(const Device& device, Stream& stream, const LocalShape& shape
                        limits_.sequences * (sizeof(SampleRequest) + sizeof(std::int32_t) * ceil_div(limits_.context, kPageTokens)) +
                        max_decode_parts() * sizeof(DecodePart) + kMaxStepEdits * sizeof(LogitEdit) + 8 * kAlignment),
       device_input_(allocate_device(device_capacity_)),
-      results_(allocate_pinned(slots_.size() * limits_.sequences * sizeof(Sample))) {}
+      results_(allocate_pinned(std::size_t{kMaxStepsInFlight} * limits_.sequences * sizeof(Sample))) {}
+
+// A second wave of blocks that is nearly empty would leave the memory idle. Halves make nearly three full ones.
+int StepRing::wanted_parts(int sequences) const {
+  return sequences > parts_to_fill_ && 2 * sequences < 3 * parts_to_fill_ ? 2 * sequences : parts_to_fill_;
+}
 
 Sample* StepRing::results_of(std::size_t step) const {
   return static_cast<Sample*>(results_.get()) + step % slots_.size() * limits_.sequences;
@@ -65,14 +70,11 @@ void StepRing::describe_rows(const StepPlan& plan, int padded_rows) {
 }
 
 // Contexts are cut into parts of about equal length, so that one long sequence among short ones delays no one.
-void StepRing::divide_attention(const StepPlan& plan) {
+void StepRing::divide_attention(const StepPlan& plan, int parts) {
   static const int kMinPartTokens = knob("K_APAGES", 6) * kPageTokens;
   std::int64_t decode_tokens = 0;
   for (const SequenceSpan& sequence : plan.sequences) decode_tokens += sequence.rows == 1 ? sequence.context : 0;
-  // A second wave of blocks that is nearly empty would leave the memory idle: halves make nearly three full ones.
-  const auto decodes = std::ranges::count(plan.sequences, 1, &SequenceSpan::rows);
-  const bool halve = decodes > parts_to_fill_ && 2 * decodes < 3 * parts_to_fill_;
-  const auto part_tokens = static_cast<int>(ceil_div<std::int64_t>(decode_tokens, halve ? 2 * decodes : parts_to_fill_));
+  const auto part_tokens = static_cast<int>(ceil_div<std::int64_t>(decode_tokens, parts));
 
   parts_.clear();
   tiles_.clear();
@@ -100,14 +102,13 @@ StepView StepRing::begin(const StepPlan& plan) {
       begun_ - collected_ == slots_.size()) {
     throw std::logic_error("a step is outside its limits");
   }
-  divide_attention(plan);
-  view.decode_parts = static_cast<int>(parts_.size());
+  view.is_decode = sequences == view.rows && view.requests <= view.rows;
+  if (view.is_decode) view.rows = view.requests = std::min({bucket_for(view.rows), limits_.rows, limits_.sequences});
+  const int parts = wanted_parts(view.is_decode ? view.rows : sequences);
+  divide_attention(plan, parts);
+  // Rounding gives a sequence at most one part more than its share.
+  view.decode_parts = view.is_decode ? parts + view.rows : static_cast<int>(parts_.size());
   view.prefill_tiles = static_cast<int>(tiles_.size());
-  view.is_decode = tiles_.empty() && view.requests <= view.rows;
-  if (view.is_decode) {
-    view.rows = view.requests = std::min({bucket_for(view.rows), limits_.rows, limits_.sequences});
-    view.decode_parts = decode_part_capacity(view.rows);
-  }
   describe_rows(plan, view.rows);
 
   std::vector<SampleHeader> header{{static_cast<int>(plan.requests.size()), nullptr, results_of(begun_)}};

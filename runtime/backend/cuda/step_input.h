@@ -30,7 +30,7 @@ class StepRing {
  public:
   StepRing(const Device& device, Stream& stream, const LocalShape& shape);
 
-  [[nodiscard]] int max_decode_parts() const { return decode_part_capacity(limits_.sequences); }
+  [[nodiscard]] int max_decode_parts() const { return limits_.sequences + 3 * parts_to_fill_; }
 
   // Queues the copy of the plan. finish() follows the step's kernels.
   StepView begin(const StepPlan& plan);
@@ -47,10 +47,10 @@ class StepRing {
     int samples = 0;
   };
 
-  [[nodiscard]] int decode_part_capacity(int sequences) const { return sequences + parts_to_fill_ * (sequences > parts_to_fill_ ? 3 : 1); }
+  [[nodiscard]] int wanted_parts(int sequences) const;
   [[nodiscard]] Sample* results_of(std::size_t step) const;
   void describe_rows(const StepPlan& plan, int padded_rows);
-  void divide_attention(const StepPlan& plan);
+  void divide_attention(const StepPlan& plan, int parts);
 
   Stream& stream_;
   StepLimits limits_;
