@@ -17,7 +17,7 @@ using TokenTile = SharedTile<kTileTokens>;
 // Four 8x8 matrices, whose rows the lanes name in turn.
 template <bool kTransposed>
 __device__ uint4 load_matrices(const uint4* row) {
-  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(row));
+  const auto address = shared_address(row);
   uint4 m;
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"

@@ -76,15 +76,17 @@ __device__ inline uint4 load_streaming(const uint4* address) {
   return value;
 }
 
+__device__ inline unsigned shared_address(const void* pointer) { return static_cast<unsigned>(__cvta_generic_to_shared(pointer)); }
+
 // Copies 16 bytes to shared memory in the background, or writes zeros there if `valid` is false.
 // It takes no cache policy: with one, ptxas 13.0 can emit an illegal instruction.
 __device__ inline void copy_async(void* shared, const void* global, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(shared))),
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
                "l"(global), "r"(valid ? 16 : 0));
 }
 
 __device__ inline void copy_word_async(void* shared, const void* global) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global));
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global));
 }
 
 __device__ inline void close_copy_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -123,7 +125,7 @@ template <class T>
 using PairOf = std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>;
 
 template <class To, class From>
-__device__ inline To bits_as(From from) {
+__device__ inline To bits_as(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(static_cast<void*>(&to), &from, sizeof(to));

@@ -9,12 +9,6 @@ __device__ inline int2 rows_of_pair(const Epilogue& epilogue, int pair) {
   return {low, low + epilogue.pair_distance};
 }
 
-template <class T>
-__device__ inline float2 bias_of_pair(const void* bias, const Epilogue& epilogue, int pair) {
-  const int2 rows = rows_of_pair(epilogue, pair);
-  return bias != nullptr ? float2{static_cast<const T*>(bias)[rows.x], static_cast<const T*>(bias)[rows.y]} : float2{};
-}
-
 __device__ inline float apply_gate(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
 
 // Where one pair of sums goes for one input row. It can be found before the previous kernel has finished.
@@ -24,18 +18,18 @@ struct PairTarget {
   float2 bias;
   float2 turn;
 
-  __device__ static PairTarget find_unrotated(const void* bias, const Epilogue& epilogue, int row, int pair) {
-    const int element = row * epilogue.output.stride + rows_of_pair(epilogue, pair).x;
-    return {static_cast<char*>(epilogue.output.data) + std::size_t{epilogue.kind == Epilogue::Kind::float32 ? 4U : 2U} * element,
-            bias_of_pair<T>(bias, epilogue, pair)};
-  }
-
-  __device__ static PairTarget find(const void* bias, const Epilogue& epilogue, int row, int pair) {
-    if (epilogue.kind != Epilogue::Kind::rotated) return find_unrotated(bias, epilogue, row, pair);
+  __device__ static PairTarget find(const void* biases, const Epilogue& epilogue, int row, int pair) {
+    const int2 rows = rows_of_pair(epilogue, pair);
+    const auto* of = static_cast<const T*>(biases);
+    const float2 bias = of != nullptr ? float2{of[rows.x], of[rows.y]} : float2{};
+    if (epilogue.kind != Epilogue::Kind::rotated) {
+      const std::size_t element_bytes = epilogue.kind == Epilogue::Kind::float32 ? 4 : 2;
+      return {static_cast<char*>(epilogue.output.data) + element_bytes * (row * epilogue.output.stride + rows.x), bias};
+    }
     const RowInfo info = epilogue.rope.rows[row];
     const int head = pair >> __popc(epilogue.pair_mask), element = pair & epilogue.pair_mask;
     T* first = head_destination<T>(epilogue.rope, row, info, head);
-    return {first != nullptr ? first + element : nullptr, bias_of_pair<T>(bias, epilogue, pair),
+    return {first != nullptr ? first + element : nullptr, bias,
             is_value_head(epilogue.rope.heads, head) ? float2{1, 0} : rotation(epilogue.rope, info.position, element)};
   }
 

@@ -93,6 +93,7 @@ template <class T>
 auto choose_skinny(const Weights& weights, int rows) {
   if (weights.is_int4()) {
     if (weights.group_shift < 7 || rows > 2) return start_skinny<T, Int4Chunk<T>>;
+    if (rows == 1 && knob("K_REGS", 0)) return start_skinny<T, RawInt4Chunk<T, 2, 72>>;
     return rows == 1 ? start_skinny<T, RawInt4Chunk<T, 2>> : start_skinny<T, RawInt4Chunk<T, 1>>;
   }
   if (rows <= 2 && weights.columns > 2048) return start_skinny<T, DenseChunk<T, 1, 4>>;

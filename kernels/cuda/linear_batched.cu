@@ -1,13 +1,13 @@
-// The projection of a few dozen rows on Hopper. One block fills a multiprocessor, and takes up to four tiles of 64
-// weight rows through a stretch of the columns. A step is one tile of one window of 256 columns: memory gives its
-// full rate only to long runs of a row. One warpgroup streams weights into shared memory, and two multiply.
+// The projection of a few dozen rows on Hopper. One block fills a multiprocessor, and takes a range of weight rows
+// through a stretch of the columns. A step is a tile of 64 weight rows in a window of 256 columns. One warp streams the
+// weights into shared memory, from before the previous kernel ends; one streams the inputs; two warpgroups multiply.
 #include <algorithm>
 #include <cstdio>
 #include <vector>
 
 #include "kernels/cuda/epilogue.cuh"
 #include "kernels/cuda/int4.cuh"
-#include "kernels/cuda/warpgroup.cuh"
+#include "kernels/cuda/tensor_copy.cuh"
 
 namespace yoke::cuda {
 namespace {
@@ -32,222 +32,255 @@ Stamp* next_stamps(const Launch& launch, dim3 blocks) {
   return g_stamps + i * 256;
 }
 //DEBUG}
-constexpr int kGroupThreads = 128;
-constexpr int kThreads = 3 * kGroupThreads;
-constexpr int kTileRows = 64, kTilePairs = kTileRows / 2, kMaxTiles = 4;
-constexpr int kWindow = 256, kWindowVectors = kWindow / 8;
-constexpr int kTileVectors = kTileRows * kWindowVectors;
 
-// A block's steps, in order: for each pass over up to kMaxTiles tiles, for each window, each tile.
-struct Steps {
-  int first_pair;  // Of this pass.
-  int end_pair;
-  int pass_pairs;
-  int first_window;
-  int end_window;
-  int window = first_window;
-  int tile = 0;
+constexpr int kMultiplyingWarps = 8;
+constexpr int kThreads = (kMultiplyingWarps + 2) * 32;
+constexpr int kTilePairs = 32, kMaxTiles = 4;
+constexpr int kWindow = 256;
 
-  __device__ bool remain() const { return first_pair < end_pair; }
-  __device__ int pairs() const { return min(pass_pairs, end_pair - first_pair); }
-  __device__ void advance() {
-    if (++tile * kTilePairs < pairs()) return;
-    tile = 0;
-    if (++window < end_window) return;
-    window = first_window;
-    first_pair += pass_pairs;
-  }
+// A warp multiplies a strip: eight rows, and the eight that they pair with.
+struct Pairing {
+  int mask;
+  int distance;
 
-  // A warp has 16 rows of a tile, when it feeds them and when it multiplies: rows g and g + 8 are a pair.
-  __device__ int warp_pair() const { return first_pair + tile * kTilePairs + threadIdx.x % kGroupThreads / 32 * 8; }
-  __device__ bool warp_has_rows() const { return warp_pair() < first_pair + pairs(); }
-  __device__ unsigned weight_row(const Epilogue& epilogue, int warp_row) const {
-    return rows_of_pair(epilogue, warp_pair() + warp_row % 8).x + warp_row / 8 * epilogue.pair_distance;
-  }
+  __device__ int first_row(int pair) const { return 2 * pair - (pair & mask); }
 };
 
-// A feed copies step s ahead of time with fetch(s), and with deliver(s) makes it a tile at slot(s).
-template <class T, int kSlots>
-struct DenseFeed {
-  static constexpr int kAhead = kSlots - 1, kVectors = kSlots * kTileVectors;
-  uint4* shared;
+struct Division {
+  int block_pairs;
+  int pass_pairs;  // A pass over the columns holds the sums of up to kMaxTiles tiles.
+  int splits;
+};
 
-  __device__ SharedTile<kTileRows> slot(unsigned step) const { return {shared + step % kSlots * kTileVectors}; }
+// Grid: (tiles of input rows, splits of the columns, ranges of pairs).
+struct Work {
+  CUtensorMap weight_map, input_map;
+  Weights weights;
+  Pairing pairing;
+  Division division;
+  int rows;
+  Epilogue::Kind kind;  // Not rotated.
+  Rows output;          // Split s stores input row r as row s * rows + r.
+  Debug debug;
 
-  __device__ void fetch(const Weights& weights, const Epilogue& epilogue, const Steps& at, unsigned step) const {
-    const unsigned lane = threadIdx.x % 32, first_row = threadIdx.x % kGroupThreads / 32 * 16;
-    const unsigned row_vectors = weights.columns / 8, vector = at.window * kWindowVectors + lane;
-    const unsigned row_of_lane = at.weight_row(epilogue, lane % 16) * row_vectors;
+  __device__ int first_pair() const { return blockIdx.z * division.block_pairs; }
+  __device__ int end_pair() const { return min(first_pair() + division.block_pairs, weights.rows / 2); }
+  __device__ int pairs_from(int pair) const { return min(division.pass_pairs, end_pair() - pair); }
+  __device__ int first_window(int split) const { return ceil_div(weights.columns, kWindow) * split / division.splits; }
+};
+
+template <class T, int kSlotCount>
+struct alignas(1024) DenseTile {
+  static constexpr int kSlots = kSlotCount, kPanels = kWindow / 64, kWriters = 1;
+  static constexpr int kRegisters = 96;  // Leaves room for a block of the norm.
+  uint4 strips[4][2][kPanels][8 * 8];
+
+#if YOKE_WARPGROUPS
+  __device__ void fetch_groups(const Work&, int, int, int, Barrier&) {}
+
+  template <int kCount>
+  __device__ void multiply(const Weights&, SharedTile<8 * kCount> inputs, float4 (&sums)[kCount]) const {
+    begin_products();
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const unsigned index = __shfl_sync(kAllLanes, row_of_lane, i) + min(vector, row_vectors - 1);
-      copy_async(slot(step).at(first_row + i, lane), static_cast<const uint4*>(weights.values) + index);
+    for (int column = 0; column < kWindow; column += 16) {
+      const auto rows = describe_operand(strips, column / 64 * 64 + column % 64 / 8, sizeof(strips[0][0]));
+      multiply_by_transposed<T>(sums, rows, inputs.operand(0, column));
     }
+    close_product_batch();
   }
-
-  __device__ void deliver(unsigned) const {}
+#endif
 };
 
-// Each thread expands the codes that it copied itself. Its eight neighbours hold four rows of two runs, which write to
-// different banks.
 template <class T>
-struct Int4Feed {
-  struct Packed {
-    uint4 codes[4][kGroupThreads];
-    unsigned groups[4][kGroupThreads];
-  };
-  static constexpr int kAhead = 6, kVectors = 2 * kTileVectors + kAhead * sizeof(Packed) / sizeof(uint4);
-  uint4* shared;
+struct alignas(1024) Int4Tile {
+  static constexpr int kSlots = 12, kPanels = 1, kWriters = 1 + 32, kRuns = kWindow / 32, kRegisters = 112;
+  uint4 strips[4][2][kPanels][8 * kRuns];
+  unsigned groups[kRuns][2 * kTilePairs];  // Those of this window, for each row of the strips.
 
-  __device__ SharedTile<kTileRows> slot(unsigned step) const { return {shared + step % 2 * kTileVectors}; }
-  __device__ Packed& packed(unsigned step) const { return reinterpret_cast<Packed*>(shared + 2 * kTileVectors)[step % kAhead]; }
-  __device__ static unsigned thread() { return threadIdx.x % kGroupThreads; }
-  __device__ static unsigned row(int i) { return thread() / 32 * 16 + i * 4 + thread() % 8 / 2; }
-  __device__ static unsigned run() { return thread() % 32 / 8 * 2 + thread() % 2; }
+  __device__ static int run_shift(const Weights& weights) { return min(weights.group_shift, 8) - 5; }
 
-  __device__ void fetch(const Weights& weights, const Epilogue& epilogue, const Steps& at, unsigned step) const {
-    const unsigned column = min(at.window * kWindow + run() * 32, weights.columns - 32U);
+#if YOKE_WARPGROUPS
+  // A lane takes a pair.
+  __device__ void fetch_groups(const Work& work, int first_pair, int pairs, int window, Barrier& landed) {
+    const Weights& weights = work.weights;
+    const int lane = threadIdx.x % 32, count = weights.group_count(), first = window * kWindow >> weights.group_shift;
+    const std::uint32_t* low = weights.groups + work.pairing.first_row(first_pair + min(lane, pairs - 1)) * count;
+    for (int i = 0; i < kRuns >> run_shift(weights); ++i) {
+      const std::uint32_t* source = low + min(first + i, count - 1);
+      copy_word_async(&groups[i][lane / 8 * 16 + lane % 8], source);
+      copy_word_async(&groups[i][lane / 8 * 16 + lane % 8 + 8], source + work.pairing.distance * count);
+    }
+    landed.arrive_after_copies();
+  }
+
+  // The four lanes of a row read the same words, and each takes from them the pair that the tensor cores want of it.
+  template <int kCount>
+  __device__ void multiply(const Weights& weights, SharedTile<8 * kCount> inputs, float4 (&sums)[kCount]) const {
+    const int strip = threadIdx.x / 32 % 4, g = threadIdx.x % 32 / 4, shift = threadIdx.x % 4 * 4;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const unsigned source = at.weight_row(epilogue, row(i) % 16);
-      copy_async(&packed(step).codes[i][thread()],
-                           static_cast<const uint4*>(weights.values) + (source * (weights.columns / 32U) + column / 32));
-      copy_word_async(&packed(step).groups[i][thread()],
-                      weights.groups + (source * weights.group_count() + (column >> weights.group_shift)));
+    for (int run = 0; run < kRuns; ++run) {
+      const uint4 low = strips[strip][0][0][g * 8 + (run ^ g)], high = strips[strip][1][0][g * 8 + (run ^ g)];
+      const unsigned* group = &groups[run >> run_shift(weights)][strip * 16 + g];
+      const auto expand = [&](unsigned codes, int half) { return expand_codes<T>(codes >> shift, group[8 * half]).x; };
+      const uint4 first{expand(low.x, 0), expand(high.x, 1), expand(low.y, 0), expand(high.y, 1)};
+      const uint4 second{expand(low.z, 0), expand(high.z, 1), expand(low.w, 0), expand(high.w, 1)};
+      begin_products();
+      multiply_by_transposed<T>(sums, first, inputs.operand(0, 32 * run));
+      multiply_by_transposed<T>(sums, second, inputs.operand(0, 32 * run + 16));
+      close_product_batch();
+      finish_product_batches<1>();
     }
   }
+#endif
+};
 
-  __device__ void deliver(unsigned step) const {
-    CodeRun runs[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) runs[i] = CodeRun{packed(step).codes[i][thread()], packed(step).groups[i][thread()]};
-#pragma unroll
-    for (int i = 0; i < 16; ++i) *slot(step).at(row(i / 4), run() * 4 + i % 4) = runs[i / 4].template expand<T>(i % 4);
-  }
+template <class Tile, int kRows>
+struct Shared {
+  // An int4 step is short, so its inputs must be further ahead.
+  static constexpr int kWindows = Tile::kPanels == 1 ? 3 : 2;
+  Tile tiles[Tile::kSlots];
+  uint4 inputs[kWindows][kRows * kWindow / 8];
+  Ring<Tile::kSlots> tile_ring;
+  Ring<kWindows> input_ring;
 };
 
 #if YOKE_WARPGROUPS
 
-// The three warpgroups meet here once a step, each from its own loop.
-__device__ void meet() { asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory"); }
-
-template <class Feed>
-__device__ void feed_weights(const Weights& weights, const Epilogue& epilogue, Steps steps, Feed feed) {
-  Steps ahead = steps;
-  const auto fetch = [&](unsigned step) {
-    if (ahead.remain() && ahead.warp_has_rows()) feed.fetch(weights, epilogue, ahead, step);
-    ahead.advance();
-    close_copy_batch();
-  };
-#pragma unroll 1
-  for (int step = 0; step < Feed::kAhead; ++step) fetch(step);
-  for (unsigned step = 0; steps.remain(); ++step, steps.advance()) {
-    finish_own_copy_batches<Feed::kAhead - 1>();
-    feed.deliver(step);
-    publish_to_warpgroups();
-    meet();
-    fetch(step + Feed::kAhead);
+// Calls body(the pass's first pair, window).
+template <class Body>
+__device__ void for_each_window(const Work& work, Body body) {
+  const int begin = work.first_window(blockIdx.y), end = work.first_window(blockIdx.y + 1);
+  for (int pair = work.first_pair(); pair < work.end_pair(); pair += work.division.pass_pairs) {
+    for (int window = begin; window < end; ++window) body(pair, window);
   }
 }
 
-// sums: one warp's 8 pairs, from `pair`, for the input rows below `rows`. The epilogue is not a rotated one.
+template <class Tile, int kRows>
+__device__ void stream_weights(const Work& work, Shared<Tile, kRows>& shared) {
+  unsigned step = 0;
+  for_each_window(work, [&](int pass, int window) {
+    for (int first = 0; first < work.pairs_from(pass); first += kTilePairs, ++step) {
+      if (step == Tile::kSlots) wait_for_previous_kernel();  // So that the bounded wait below does not span it.
+      Barrier& landed = shared.tile_ring.claim(step);
+      Tile& tile = shared.tiles[step % Tile::kSlots];
+      const int pairs = min(kTilePairs, work.pairs_from(pass) - first);
+      if (threadIdx.x % 32 == 0) {
+        landed.arrive_expecting(pairs / 8 * sizeof(tile.strips[0]));
+        for (int strip = 0; strip < pairs / 8; ++strip) {
+          copy_box<true>(tile.strips[strip], work.weight_map, work.pairing.first_row(pass + first + 8 * strip),
+                         window * Tile::kPanels, landed);
+        }
+      }
+      __syncwarp();
+      tile.fetch_groups(work, pass + first, pairs, window, landed);
+    }
+  });
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+template <class Tile, int kRows>
+__device__ void stream_inputs(const Work& work, Shared<Tile, kRows>& shared) {
+  unsigned turn = 0;
+  for_each_window(work, [&](int, int window) {
+    Barrier& landed = shared.input_ring.claim(turn);
+    landed.arrive_expecting(sizeof(shared.inputs[0]));
+    copy_box<false>(shared.inputs[turn++ % shared.kWindows], work.input_map, blockIdx.x * kRows, window * (kWindow / 64), landed);
+  });
+}
+
 template <class T, int kCount>
-__device__ void store_sums(const float4 (&sums)[kCount], const void* bias, const Epilogue& epilogue, int pair, int first_row, int rows) {
-  const int t = threadIdx.x % 4;
-  PairTarget<T> target = PairTarget<T>::find_unrotated(bias, epilogue, first_row + 2 * t, pair + threadIdx.x % 32 / 4);
-  char* first = static_cast<char*>(target.destination);
-  const auto store_all = [&](Epilogue::Kind kind) {
-    const int row_bytes = epilogue.output.stride * (kind == Epilogue::Kind::float32 ? 4 : 2);
+__device__ void store_strip(const Work& work, int first_pair, const float4 (&sums)[kCount]) {
+  const int column = work.pairing.first_row(first_pair + threadIdx.x % 32 / 4);
+  const int first_row = blockIdx.x * 8 * kCount + threadIdx.x % 4 * 2;
+  const auto* biases = blockIdx.y == 0 ? static_cast<const T*>(work.weights.bias) : nullptr;
+  const float2 bias = biases != nullptr ? float2{biases[column], biases[column + work.pairing.distance]} : float2{};
+  // `write` takes a row's first element and its pair of sums, and whether the row exists.
+  const auto for_each_row = [&]<class Element>(Element, auto write) {
+    Element* first = static_cast<Element*>(work.output.data) + (blockIdx.y * work.rows + first_row) * work.output.stride + column;
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {
       const int row = i / 2 * 8 + i % 2;
       const float4 sum = sums[i / 2];
-      target.destination = first + row * row_bytes;
-      if (row + 2 * t < rows) target.store({kind}, i % 2 == 0 ? float2{sum.x, sum.z} : float2{sum.y, sum.w});
+      write(first + row * work.output.stride, bias + (i % 2 == 0 ? float2{sum.x, sum.z} : float2{sum.y, sum.w}), first_row + row < work.rows);
     }
   };
-  using enum Epilogue::Kind;
-  epilogue.kind == float32 ? store_all(float32) : epilogue.kind == gated ? store_all(gated) : store_all(plain);
+  const auto write_both = []<class Element>(Element* to, float2 pair, bool exists) {
+    if (exists) to[0] = Element(pair.x), to[8] = Element(pair.y);
+  };
+  if (work.kind == Epilogue::Kind::gated) {
+    for_each_row(T{}, [](T* to, float2 pair, bool exists) {
+      // Computed outside the branch, so that the rows' long chains overlap.
+      float value = apply_gate(pair.x, pair.y);
+      asm volatile("" : "+f"(value));
+      if (exists) *to = T(value);
+    });
+  } else if (work.kind == Epilogue::Kind::float32) {
+    for_each_row(float{}, write_both);
+  } else {
+    for_each_row(T{}, write_both);
+  }
 }
 
 // The two warpgroups take the tiles in turn.
-template <class T, int kRows, class Feed>
-__device__ void multiply_tiles(const Weights& weights, Rows input, const Epilogue& epilogue, Steps steps, Feed feed, Debug debug) {
-  const int first_row = blockIdx.x * kRows, rows = min(kRows, input.count - first_row);
-  const auto inputs_in = [&](unsigned turn) { return SharedTile<kRows>{feed.shared + Feed::kVectors + turn % 2 * kRows * kWindowVectors}; };
-  const auto fetch_inputs = [&](int window, unsigned turn) {
-    const int lane = threadIdx.x % 32, vector = window * kWindowVectors + lane;
-    if (debug.no_x && turn > 1) return;
-#pragma unroll 2
-    for (int row = threadIdx.x / 32; row < kRows; row += 8) {
-      const bool present = row < rows && vector < weights.columns / 8;
-      copy_async(inputs_in(turn).at(row, lane), present ? row_of<uint4>(input, first_row + row) + vector : input.data, present);
-    }
-    close_copy_batch();
-  };
-  const int group = __shfl_sync(kAllLanes, threadIdx.x / kGroupThreads, 0);
+template <class T, class Tile, int kRows>
+__device__ void multiply_tiles(const Work& work, Shared<Tile, kRows>& shared, int warp) {
+  const int begin = work.first_window(blockIdx.y), end = work.first_window(blockIdx.y + 1);
   unsigned step = 0, turn = 0;
-  fetch_inputs(steps.first_window, turn);
-  for (; steps.remain(); steps.first_pair += steps.pass_pairs) {
+  for (int pass = work.first_pair(); pass < work.end_pair(); pass += work.division.pass_pairs) {
+    const int pairs = work.pairs_from(pass);
     float4 sums[kMaxTiles / 2][kRows / 8] = {};
-    for (int window = steps.first_window; window < steps.end_window; ++window, ++turn) {
-      finish_own_copy_batches<0>();
-      publish_to_warpgroups();
+    for (int window = begin; window < end; ++window, ++turn) {
+      shared.input_ring.wait(turn);
+      if (step == 0) stamp(work.debug.stamps, 2);
 #pragma unroll
       for (int tile = 0; tile < kMaxTiles; ++tile) {
-        if (tile * kTilePairs >= steps.pairs()) break;
-        meet();
-        if (step == 0) stamp(debug.stamps, 2);
-        if (const bool last = window + 1 == steps.end_window; tile == 0 && (!last || steps.first_pair + steps.pass_pairs < steps.end_pair)) {
-          fetch_inputs(last ? steps.first_window : window + 1, turn + 1);
+        if (tile * kTilePairs >= pairs) break;
+        shared.tile_ring.wait(step);
+        if (tile % 2 == warp / 4) {
+          pin(sums[tile / 2]);
+          shared.tiles[step % Tile::kSlots].multiply(work.weights, SharedTile<kRows>{shared.inputs[turn % shared.kWindows]}, sums[tile / 2]);
+          finish_product_batches<0>();
+          pin(sums[tile / 2]);
         }
-        const auto weight_tile = feed.slot(step++);
-        if (tile % 2 != group) continue;
-        pin(sums[tile / 2]);
-        begin_products();
-#pragma unroll
-        for (int column = 0; column < kWindow; column += 16) {
-          multiply_by_transposed<T>(sums[tile / 2], weight_tile.operand(0, column), inputs_in(turn).operand(0, column));
-        }
-        close_product_batch();
-        finish_product_batches<0>();
-        pin(sums[tile / 2]);
+        shared.tile_ring.release(step++);
       }
+      shared.input_ring.release(turn);
     }
-    stamp(debug.stamps, 3);
+    stamp(work.debug.stamps, 3);
 #pragma unroll
     for (int i = 0; i < kMaxTiles / 2; ++i) {
-      steps.tile = 2 * i + group;
-      if (!steps.warp_has_rows()) continue;
-      store_sums<T>(sums[i], blockIdx.y == 0 ? weights.bias : nullptr, epilogue, steps.warp_pair(), blockIdx.y * input.count + first_row, rows);
+      // A strip that does not exist was multiplied too, out of whatever its memory held.
+      if (const int first = 2 * i * kTilePairs + 8 * warp; first < pairs) store_strip<T>(work, pass + first, sums[i]);
     }
   }
-  stamp(debug.stamps, 4);
+  stamp(work.debug.stamps, 4);
 }
 
 #endif
 
-struct Division {
-  int block_pairs;
-  int pass_pairs;
-  int splits;
-};
-
-// Grid: (tiles of kRows input rows, splits of the columns, ranges of pairs).
-// Split s stores input row r as row s * input.count + r.
-template <class T, int kRows, class Feed>
-__global__ void __maxnreg__(120) batched_kernel(Weights weights, Rows input, Epilogue epilogue, Division division, Debug debug) {
+template <class T, class Tile, int kRows>
+__global__ void __maxnreg__(Tile::kRegisters) batched_kernel(const __grid_constant__ Work work) {
 #if YOKE_WARPGROUPS
-  extern __shared__ __align__(1024) uint4 shared[];
-  stamp(debug.stamps, 0);
-  const int windows = ceil_div(weights.columns, kWindow), first_pair = blockIdx.z * division.block_pairs;
-  const Steps steps{first_pair, min(first_pair + division.block_pairs, weights.rows / 2), division.pass_pairs,
-                    static_cast<int>(windows * blockIdx.y / gridDim.y), static_cast<int>(windows * (blockIdx.y + 1) / gridDim.y)};
-  if (threadIdx.x >= 2 * kGroupThreads) return feed_weights(weights, epilogue, steps, Feed{shared});
+  extern __shared__ __align__(1024) uint4 memory[];
+  auto& shared = *reinterpret_cast<Shared<Tile, kRows>*>(memory);
+  stamp(work.debug.stamps, 0);
+  if (threadIdx.x == 0) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&work.input_map));
+    shared.tile_ring.initialize(Tile::kWriters, kMultiplyingWarps);
+    shared.input_ring.initialize(1, kMultiplyingWarps);
+    publish_to_warpgroups();
+  }
+  __syncthreads();
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  if (warp == kMultiplyingWarps) return stream_weights(work, shared);
   wait_for_previous_kernel();
   release_next_kernel();
-  stamp(debug.stamps, 1);
-  multiply_tiles<T, kRows>(weights, input, epilogue, steps, Feed{shared}, debug);
+  stamp(work.debug.stamps, 1);
+  if (warp < kMultiplyingWarps) {
+    multiply_tiles<T>(work, shared, warp);
+  } else if (threadIdx.x % 32 == 0) {
+    stream_inputs(work, shared);
+  }
 #endif
 }
 
@@ -271,15 +304,24 @@ Division divide(const Launch& launch, const Weights& weights, int rows, int row_
   return best;
 }
 
-template <class T, int kRows, class Feed>
+template <class T, class Tile, int kRows>
 Splits start_batched(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue, float* scratch) {
   const int row_tiles = ceil_div(input.count, kRows);
   const Division division = divide(launch, weights, input.count, row_tiles);
-  const dim3 grid(row_tiles, division.splits, ceil_div(weights.rows / 2, division.block_pairs));
   const bool finishes = division.splits == 1 && epilogue.kind != Epilogue::Kind::rotated;
-  const Epilogue to_scratch{Epilogue::Kind::float32, {scratch, division.splits * input.count, weights.rows}};
-  start(launch, batched_kernel<T, kRows, Feed>, grid, kThreads, (Feed::kVectors + 2 * kRows * kWindowVectors) * sizeof(uint4),
-        weights, input, finishes ? epilogue : to_scratch, division, Debug{knob("K_NOX", 0), next_stamps(launch, grid)});
+  const Epilogue stored = finishes ? epilogue : Epilogue{Epilogue::Kind::float32, {scratch, 0, weights.rows}};
+  const Pairing pairing = stored.kind == Epilogue::Kind::gated ? Pairing{-1, weights.rows / 2} : Pairing{7, 8};
+  const std::size_t row_bytes = weights.is_int4() ? weights.columns / 2 : weights.columns * 2;
+  const dim3 grid(row_tiles, division.splits, ceil_div(weights.rows / 2, division.block_pairs));
+  // The last panel of an int4 row may run on into the next row, or the slack, and meets inputs of zero.
+  const Work work{describe_tensor(weights.values, {{{weights.rows - pairing.distance, row_bytes, 8},
+                                                    {ceil_div(static_cast<int>(row_bytes), 128), 128, Tile::kPanels},
+                                                    {2, pairing.distance * row_bytes, 2}}}),
+                  describe_tensor(input.data, {{{input.count, std::size_t{2} * input.stride, kRows},
+                                                {weights.columns / 64, 128, kWindow / 64},
+                                                {1, 128, 1}}}),
+                  weights, pairing, division, input.count, stored.kind, stored.output, Debug{0, next_stamps(launch, grid)}};
+  start(launch, batched_kernel<T, Tile, kRows>, grid, kThreads, sizeof(Shared<Tile, kRows>), work);
   return {scratch, finishes ? 0 : division.splits, input.count, weights.rows};
 }
 
@@ -308,10 +350,10 @@ Splits project_batched(const Launch& launch, const Weights& weights, Rows input,
   static const int slots = knob("K_SLOTS", 4);
   return with_element(launch.dtype, [&]<class T>(T) {
     const bool few = input.count <= 32;
-    const auto start_chosen = weights.is_int4() ? (few ? start_batched<T, 32, Int4Feed<T>> : start_batched<T, 64, Int4Feed<T>>)
-                              : slots == 5      ? (few ? start_batched<T, 32, DenseFeed<T, 5>> : start_batched<T, 64, DenseFeed<T, 5>>)
-                              : slots == 3      ? (few ? start_batched<T, 32, DenseFeed<T, 3>> : start_batched<T, 64, DenseFeed<T, 3>>)
-                                                : (few ? start_batched<T, 32, DenseFeed<T, 4>> : start_batched<T, 64, DenseFeed<T, 4>>);
+    const auto start_chosen = weights.is_int4() ? (few ? start_batched<T, Int4Tile<T>, 32> : start_batched<T, Int4Tile<T>, 64>)
+                              : slots == 5      ? (few ? start_batched<T, DenseTile<T, 5>, 32> : start_batched<T, DenseTile<T, 5>, 64>)
+                              : slots == 3      ? (few ? start_batched<T, DenseTile<T, 3>, 32> : start_batched<T, DenseTile<T, 3>, 64>)
+                                                : (few ? start_batched<T, DenseTile<T, 4>, 32> : start_batched<T, DenseTile<T, 4>, 64>);
     return start_chosen(launch, weights, input, epilogue, scratch);
   });
 }

@@ -5,7 +5,7 @@ namespace {
 
 // Without splits it needs few registers, and so finds room early beside the kernel before it.
 template <class T, int kVectors, bool kSplit>
-__global__ void __launch_bounds__(kMaxNormThreads) norm_kernel(NormArgs args) {
+__global__ void __maxnreg__(kVectors > 1 ? 128 : kSplit ? 56 : 32) norm_kernel(NormArgs args) {
   release_next_kernel();
   RowNorm<T, kVectors> row(args);
   wait_for_previous_kernel();

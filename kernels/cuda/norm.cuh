@@ -54,26 +54,30 @@ class RowNorm {
     for_each_vector([&](int i, int vector) { values_[i] = args_.accumulate ? residual(vector) : Eight{}; });
   }
 
+  // Every load is unconditional, so that a batch is in flight together.
   __device__ void add_splits() {
-    constexpr int kBatch = kVectors == 1 ? 4 : 2;  // Loads in flight.
+    constexpr int kBatch = 4;
     const Splits& splits = args_.splits;
     for (int first = 0; first < splits.count; first += kBatch) {
       for_each_vector([&](int i, int vector) {
-        Eight parts[kBatch];
+        const auto* column = reinterpret_cast<const float4*>(splits.sums + blockIdx.x * splits.outputs + min(vector * 8, splits.outputs - 8));
+        float4 parts[kBatch][2];
 #pragma unroll
-        for (int j = 0; j < kBatch; ++j) {
-          const auto* row = reinterpret_cast<const Eight*>(splits.sums + ((first + j) * splits.rows + blockIdx.x) * splits.outputs);
-          parts[j] = first + j < splits.count && vector * 8 < splits.outputs ? row[vector] : Eight{};
+        for (int j = 0; j < 2 * kBatch; ++j) {
+          parts[j / 2][j % 2] = __ldcg(column + min(first + j / 2, splits.count - 1) * (splits.rows * splits.outputs / 4) + j % 2);
         }
 #pragma unroll
-        for (int j = 0; j < kBatch; ++j) add(i, parts[j]);
+        for (int j = 0; j < kBatch; ++j) {
+          const float counts = first + j < splits.count ? 1 : 0;
+#pragma unroll
+          for (int k = 0; k < 8; ++k) values_[i].at[k] += counts * bits_as<Eight>(parts[j]).at[k];
+        }
       });
     }
   }
 
-  __device__ void add(int i, uint4 update) { add(i, unpack<T>(update)); }
-
-  __device__ void add(int i, const Eight& values) {
+  __device__ void add(int i, uint4 update) {
+    const Eight values = unpack<T>(update);
 #pragma unroll
     for (int j = 0; j < 8; ++j) values_[i].at[j] += values.at[j];
   }

@@ -123,7 +123,7 @@ void peer_add_and_normalize(const Launch& launch, const Peers& peers, const Norm
 
 void peer_all_gather(const Launch& launch, const Peers& peers, void* all, std::size_t bytes) {
   const auto vectors = static_cast<int>(bytes / 16);
-  const int block_vectors = round_up(ceil_div(vectors, kPeerChannels), kGatherThreads);
+  const int block_vectors = round_up(ceil_div(vectors, peers.channels()), kGatherThreads);
   start(launch, peer_gather_kernel, ceil_div(vectors, block_vectors), kGatherThreads, 0, peers, static_cast<uint4*>(all),
         vectors, block_vectors);
 }

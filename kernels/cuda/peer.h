@@ -30,14 +30,16 @@ struct Peers {
   // Mapped host memory, sticky. An expired wait writes 1 + the rank that it waited for. Any non-zero value ends all waits.
   volatile std::int32_t* failure;
   std::uint64_t timeout_nanoseconds;
-  // The next kernel must then not start early: its waiting blocks could keep the peer off the card for ever.
+  // Waiting blocks could then keep the awaited rank off the card for ever: they must be few, and the kernel after
+  // them must not start early.
   bool share_a_gpu;
+
+  [[nodiscard]] constexpr int channels() const { return share_a_gpu ? 8 : kPeerChannels; }
+  [[nodiscard]] constexpr std::size_t max_gather_bytes() const { return std::size_t{16} * channels() * kPeerSlotVectors; }
 };
 
-// add_and_normalize() of the sum of all ranks' updates, added in rank order. At most kPeerChannels rows.
+// add_and_normalize() of the sum of all ranks' updates, added in rank order. At most channels() rows.
 void peer_add_and_normalize(const Launch& launch, const Peers& peers, const NormArgs& args);
-
-inline constexpr std::size_t kMaxPeerGatherBytes = std::size_t{16} * kPeerChannels * kPeerSlotVectors;
 
 // all: [ranks, bytes], with this rank's part in place. `bytes` is a multiple of 16.
 void peer_all_gather(const Launch& launch, const Peers& peers, void* all, std::size_t bytes);

@@ -11,6 +11,13 @@
 
 namespace yoke::cuda {
 
+// An operand in panel rows of 128 swizzled bytes, from vector `first` of `base`. Its groups of eight rows lie
+// `group_bytes` apart.
+__device__ inline std::uint64_t describe_operand(const void* base, int first, unsigned group_bytes) {
+  const std::uint64_t stride = group_bytes / 16;
+  return (1ULL << 62 | stride << 32 | stride << 16) + (shared_address(base) % (1U << 18) / 16 + first);
+}
+
 // A matrix of 16-bit elements in shared memory, aligned to 1 KiB, in panels of 64 columns. A panel row's eight vectors
 // are swizzled, so that a column of eight rows meets every bank.
 template <int kRows>
@@ -23,14 +30,12 @@ struct SharedTile {
 
   // Names the part from `row`, a multiple of 8, and `column`, a multiple of 16.
   __device__ std::uint64_t operand(int row, int column) const {
-    // Both strides are the 1 KiB between groups of eight rows. The top bits choose the 128-byte swizzle.
-    constexpr std::uint64_t kLayout = 1ULL << 62 | 64ULL << 32 | 64ULL << 16;
-    const auto base = static_cast<unsigned>(__cvta_generic_to_shared(vectors)) % (1U << 18) / 16;
-    return kLayout + (base + (column / 64 * kRows + row) * 8 + column % 64 / 8);
+    return describe_operand(vectors, (column / 64 * kRows + row) * 8 + column % 64 / 8, 1024);
   }
 };
 
 // Between a thread's writes to shared memory and the barrier after which warpgroup products read them.
+// It waits for all of the thread's copy_async() calls.
 __device__ inline void publish_to_warpgroups() {
 #if YOKE_WARPGROUPS
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -74,6 +79,16 @@ __device__ inline void multiply_by_transposed(float4 (&c)[kCount], std::uint64_t
   } else {
     static_assert(kCount == 8);
     YOKE_PRODUCT("m64n64k16", "{" YOKE_NAMES_32 "}, %32, %33, %34, 1, 1, 0, 0;", YOKE_SUMS_32 : "l"(a), "l"(b), "n"(int{kAccumulate}))
+  }
+}
+
+// The same, with `a` in registers as for mma().
+template <class T, int kCount>
+__device__ inline void multiply_by_transposed(float4 (&c)[kCount], uint4 a, std::uint64_t b) {
+  if constexpr (kCount == 4) {
+    YOKE_PRODUCT("m64n32k16", "{" YOKE_NAMES_16 "}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;", YOKE_SUMS_16 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+  } else {
+    YOKE_PRODUCT("m64n64k16", "{" YOKE_NAMES_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;", YOKE_SUMS_32 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
   }
 }
 

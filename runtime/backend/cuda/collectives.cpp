@@ -18,7 +18,7 @@ void Collectives::connect(const Device& device, const CudaOptions& options) {
 }
 
 void Collectives::reduce_and_normalize(const NormArgs& args) {
-  if (peer_memory_ && args.normed.count <= kPeerChannels) {
+  if (peer_memory_ && args.normed.count <= peer_memory_->peers().channels()) {
     peer_add_and_normalize(stream_.launch(), peer_memory_->peers(), args);
     return;
   }
@@ -30,7 +30,7 @@ void Collectives::reduce_and_normalize(const NormArgs& args) {
 }
 
 void Collectives::all_gather(void* all, std::size_t bytes) {
-  if (peer_memory_ && bytes <= kMaxPeerGatherBytes) {
+  if (peer_memory_ && bytes <= peer_memory_->peers().max_gather_bytes()) {
     peer_all_gather(stream_.launch(), peer_memory_->peers(), all, bytes);
   } else if (tensor_.is_connected()) {
     tensor_.all_gather(all, bytes, stream_.handle());

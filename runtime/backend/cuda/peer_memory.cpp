@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <climits>
-#include <cstring>
 #include <span>
 
 #include "runtime/base/error.h"
@@ -16,7 +15,7 @@ namespace {
 
 struct Offer {
   std::array<char, HOST_NAME_MAX + 1> host;
-  cudaUUID_t gpu;
+  std::array<char, sizeof(cudaUUID_t)> gpu;
   cudaIpcMemHandle_t inbox;
 };
 
@@ -36,7 +35,7 @@ std::unique_ptr<PeerMemory> PeerMemory::connect(Group& group, const Device& devi
   memory->state_ = stream.allocate_zeroed(sizeof(PeerState));
   memory->failure_ = allocate_pinned(sizeof(std::int32_t));
 
-  Offer mine{.gpu = device.properties().uuid};
+  Offer mine{.gpu = std::to_array(device.properties().uuid.bytes)};
   gethostname(mine.host.data(), mine.host.size() - 1);
   check(cudaIpcGetMemHandle(&mine.inbox, memory->inbox_.get()), "sharing memory with peers");
   const std::vector<Offer> offers = gather(group, mine);
@@ -52,12 +51,12 @@ std::unique_ptr<PeerMemory> PeerMemory::connect(Group& group, const Device& devi
            .failure = static_cast<std::int32_t*>(memory->failure_.get()),
            .timeout_nanoseconds = static_cast<std::uint64_t>(std::chrono::nanoseconds(timeout).count())};
   *peers.failure = 0;
+  peers.share_a_gpu = std::ranges::any_of(offers, [&](const Offer& o) { return std::ranges::count(offers, o.gpu, &Offer::gpu) > 1; });
   cudaError_t status = cudaSuccess;
   const std::span inboxes(peers.inboxes);
   inboxes[group.rank()] = memory->inbox_.get();
   for (int rank = 0; rank < group.size() && status == cudaSuccess; ++rank) {
     if (rank == group.rank()) continue;
-    peers.share_a_gpu |= std::memcmp(&offers[rank].gpu, &mine.gpu, sizeof(mine.gpu)) == 0;
     status = cudaIpcOpenMemHandle(&inboxes[rank], offers[rank].inbox, cudaIpcMemLazyEnablePeerAccess);
     if (status == cudaSuccess) memory->mappings_.emplace_back(inboxes[rank]);
   }
