@@ -22,8 +22,9 @@ def test_plan_adds_up_to_the_published_size_of_llama_8b():
 def test_the_70b_awq_config_fits_two_46_gb_cards_but_not_one():
     ranks, (fit,) = plan(*TWO_HOSTS, "--ranks", 2, "--gpu-memory", "46GB")
     assert [rank["layers"] for rank in ranks] == [[0, 40], [40, 80]]
-    # 90% of a card, less 20 GB of weights and up to 2 GB of working memory, at 160 KiB a token.
-    assert 115_000 < fit["max_model_len"] <= 131_072
+    # The cache gets 90% of the card, less weights, working memory and under 1 GB of headroom.
+    room = 0.9 * 46e9 - max(rank["weight_bytes"] + rank["working_bytes"] for rank in ranks)
+    assert room - 1e9 < fit["max_model_len"] * (40 * 2 * 8 * 128 * 2) <= room
     assert 0.85 * 46e9 < fit["used_bytes"] < 0.91 * 46e9
     text = run([YOKE, "plan", *TWO_HOSTS, "--ranks", 2]).stdout
     assert f"On 2 x 46 GB: fits, with a context of {fit['max_model_len']} tokens" in text
