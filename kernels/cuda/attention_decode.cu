@@ -28,20 +28,32 @@ struct Mixture {
 // which is just the layout that the second product, values^T * weights^T, wants of its right side.
 template <class T, int kDim>
 struct WarpAttention {
-  uint4 query[kDim / 32];
+  uint4 query[kDim / 64][2];
   float4 mixed[kDim / 16] = {};  // [i]: elements i / 4 * 64 + g * 8 + i % 4 * 2 and the next, of heads 2t and 2t + 1
   float top = kNoScore;
   float total = 0;
 
-  uint4 keys[2][kDim / 32], values[4][kDim / 64];
+  uint4 keys[4][kDim / 64], values[4][kDim / 64];
 
   static constexpr int kRowVectors = kDim / 8;
-  __device__ static int token_of(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+  __device__ static int token_of(int i) { return 4 * i + threadIdx.x % 4; }
+
+  // A key takes two columns of the product, for the halves of each 64 elements, so that a load covers whole cache
+  // lines. Rows g and g + 8 hold the matching halves of head g. Null gives zeros.
+  __device__ void load_query(const uint4* head) {
+#pragma unroll
+    for (int i = 0; i < kDim / 64; ++i) {
+      const uint4 low = head != nullptr ? head[8 * i + threadIdx.x % 4] : uint4{};
+      const uint4 high = head != nullptr ? head[8 * i + 4 + threadIdx.x % 4] : uint4{};
+      query[i][0] = uint4{low.x, high.x, low.y, high.y};
+      query[i][1] = uint4{low.z, high.z, low.w, high.w};
+    }
+  }
 
   __device__ void load_keys(const uint4* page) {
-    const uint4* first = page + threadIdx.x % 32 / 4 * kRowVectors + threadIdx.x % 4;
+    const uint4* first = page + threadIdx.x % 32 / 8 * kRowVectors + threadIdx.x % 8;
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) keys[i % 2][i / 2] = load_streaming(first + i % 2 * 8 * kRowVectors + i / 2 * 4);
+    for (int i = 0; i < kDim / 16; ++i) keys[i % 4][i / 4] = load_streaming(first + i % 4 * 4 * kRowVectors + i / 4 * 8);
   }
 
   // A slot from `end` on may hold NaN, which a weight of zero would not cancel: a written one is read in its place.
@@ -54,15 +66,16 @@ struct WarpAttention {
   // Takes in tokens [begin, end) of the loaded page, and loads the next, if any, as its registers come free.
   __device__ void add_page(int begin, int end, float score_scale, const uint4* next, int next_end) {
     const int t = threadIdx.x % 4;
-    // The heads fill only rows 0 to 7, so rows 8 to 15 carry the second half of each query vector.
-    float4 first[2] = {}, second[2] = {};
+    float4 products[4] = {};
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) {
-      const uint4 key = keys[i % 2][i / 2];
-      mma<T>(first[i % 2], query[i / 2], key.x, key.y);
-      mma<T>(second[i % 2], query[i / 2], key.z, key.w);
+      const uint4 key = keys[i % 4][i / 4];
+      mma<T>(products[i % 4], query[i / 4][0], key.x, key.y);
+      mma<T>(products[i % 4], query[i / 4][1], key.z, key.w);
     }
-    float scores[4] = {first[0].x + second[0].z, first[0].y + second[0].w, first[1].x + second[1].z, first[1].y + second[1].w};
+    float scores[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scores[i] = products[i].x + products[i].w;
     if (next != nullptr) load_keys(next);
     float new_top = top;
 #pragma unroll
@@ -138,11 +151,7 @@ __global__ void __maxnreg__(kDim == 128 ? 168 : 128) decode_kernel(AttentionArgs
     attention.load_values(page_at(first_id), part.context - index * kPageTokens);
   }
   const auto* query = reinterpret_cast<const uint4*>(row_of<T>(args.queries, part.row) + (first_head + lane / 4) * kDim);
-#pragma unroll
-  for (int i = 0; i < kDim / 32; ++i) {
-    const uint4 vector = lane / 4 < heads ? query[i * 4 + lane % 4] : uint4{};
-    attention.query[i] = uint4{vector.x, vector.z, vector.y, vector.w};
-  }
+  attention.load_query(lane / 4 < heads ? query : nullptr);
 #pragma unroll 1
   for (; index < end; index += warps) {
     const uint4* next = next_id >= 0 ? page_at(next_id) : nullptr;
@@ -207,13 +216,11 @@ __global__ void __maxnreg__(kDim == 128 ? 168 : 128) decode_kernel(AttentionArgs
 
 void attend_decode(const Launch& launch, const AttentionArgs& args, const DecodeWork& work) {
   static const int warps = knob("K_AWARPS", 6);
-  Launch changed = launch;
-  if (args.queries.count > 16 && knob("K_ASERIAL", 0)) changed.overlap = false;
   const dim3 grid(decode_blocks_per_part(args.heads), work.count);
   const std::size_t shared =
       sizeof(float) * warps * std::min(args.heads.group_size, kDecodeHeads) * (args.heads.head_dim + 4);
   with_element(launch.dtype, [&]<class T>(T) {
-    start(changed, args.heads.head_dim == 64 ? decode_kernel<T, 64> : decode_kernel<T, 128>, grid, warps * 32, shared,
+    start(launch, args.heads.head_dim == 64 ? decode_kernel<T, 64> : decode_kernel<T, 128>, grid, warps * 32, shared,
           args, work);
   });
 }

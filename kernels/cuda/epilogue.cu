@@ -5,13 +5,12 @@ namespace yoke::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-// Few blocks, so that all of them fit beside the projection and the kernels behind can start early too.
+// Few blocks, so that all of them fit beside the projection.
 constexpr int kThreadRows = 2;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     finish_splits_kernel(Splits splits, Epilogue epilogue) {
-  release_next_kernel();
   const int pair = blockIdx.x * kThreads + threadIdx.x;
   if (2 * pair >= splits.outputs) return;
   const auto row_at = [&](int i) { return min(static_cast<int>(blockIdx.y) * kThreadRows + i, splits.rows - 1); };
@@ -20,6 +19,8 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kThreadRows; ++i) targets[i] = PairTarget<T>::find(nullptr, epilogue, row_at(i), pair);
   const int2 columns = rows_of_pair(epilogue, pair);
   wait_for_previous_kernel();
+  // No sooner: attention that starts beside the projection inherits its small L1.
+  release_next_kernel();
 
   constexpr int kBatch = 4;  // Splits in flight.
   float2 sums[kThreadRows] = {};

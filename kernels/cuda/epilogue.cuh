@@ -33,8 +33,8 @@ struct PairTarget {
             is_value_head(epilogue.rope.heads, head) ? float2{1, 0} : rotation(epilogue.rope, info.position, element)};
   }
 
+  // The sums include the bias.
   __device__ void store(const Epilogue& epilogue, float2 sums) const {
-    sums = {sums.x + bias.x, sums.y + bias.y};
     if (epilogue.kind == Epilogue::Kind::plain) {
       *static_cast<unsigned*>(destination) = pack<T>(sums.x, sums.y);
     } else if (epilogue.kind == Epilogue::Kind::float32) {

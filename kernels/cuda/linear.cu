@@ -35,8 +35,55 @@ __device__ void save_tile(float4 tile, float2* sums) {
   }
 }
 
+// A storing thread's part in the norms on both sides of the projection. It lives in shared memory, and is filled in
+// the background, so that it costs the main loop no registers.
+struct NormPart {
+  static constexpr float kFractionUnit = 0x1p-40F;
+  Squares squares;
+  float2 residual;
+  float2 weight;
+
+  __device__ void fetch(const SplitNorm& before, const SplitNorm& after, int stride, int row, int pair) {
+    if (before.squares != nullptr) copy_async(&squares, before.squares + row);
+    if (after.squares == nullptr) return;
+    const auto fetch_element = [&](int column, float& old, float& factor) {
+      copy_word_async(&old, after.residual + row * stride + column);
+      copy_word_async(&factor, after.weight + min(column, after.hidden - 1));
+    };
+    fetch_element(2 * pair, residual.x, weight.x);
+    fetch_element(2 * pair + 1, residual.y, weight.y);
+    if (pair == 0) after.next_squares[row] = {};
+  }
+
+  __device__ float2 end_norm(const SplitNorm& norm, float2 sums) const {
+    const float total = static_cast<float>(squares.whole) + static_cast<float>(squares.fraction) * kFractionUnit;
+    const float inverse_rms = rsqrtf(total / norm.hidden + norm.epsilon);
+    return {sums.x * inverse_rms, sums.y * inverse_rms};
+  }
+
+  // A row's kPairs threads are neighbours, and call this together.
+  template <int kPairs>
+  __device__ float2 begin_norm(const SplitNorm& norm, int stride, int row, int pair, float2 sums) const {
+    const float2 values = residual + sums;
+    *reinterpret_cast<float2*>(norm.residual + row * stride + 2 * pair) = values;
+    float total = values.x * values.x + values.y * values.y;
+    const unsigned row_lanes = ((1U << kPairs) - 1) << (threadIdx.x % 32 / kPairs * kPairs);
+    for (int distance = 1; distance < kPairs; distance *= 2) total += __shfl_xor_sync(row_lanes, total, distance);
+    if (threadIdx.x % kPairs == 0) {
+      if (total >= 1) atomicAdd(&norm.squares[row].whole, __float2ull_rz(total));
+      atomicAdd(&norm.squares[row].fraction, __float2ull_rn((total - truncf(total)) / kFractionUnit));
+    }
+    return {values.x * weight.x, values.y * weight.y};
+  }
+};
+
+struct Norms {
+  SplitNorm before, after;
+};
+
 template <class T, class Chunk>
-__global__ void __maxnreg__(Chunk::kRegisters) skinny_kernel(Weights weights, Rows input, Epilogue epilogue) {
+__global__ void __maxnreg__(Chunk::kRegisters) skinny_kernel(Weights weights, Rows input, Epilogue epilogue, Norms norms) {
+  __shared__ NormPart norm_parts[kOutputs<Chunk>];
   extern __shared__ float2 warp_sums[];  // [warps, kOutputs]
   __shared__ PairTarget<T> targets[kOutputs<Chunk>];
   release_next_kernel();
@@ -49,11 +96,10 @@ __global__ void __maxnreg__(Chunk::kRegisters) skinny_kernel(Weights weights, Ro
   int column = warp * Chunk::kColumns;
   if (column < weights.columns) chunk.load_weights(weights, rows, column);
   const bool stores = threadIdx.x < input.count * kPairs<Chunk>;
-  if (stores) {
-    targets[threadIdx.x] =
-        PairTarget<T>::find(weights.bias, epilogue, threadIdx.x / kPairs<Chunk>, first_pair + threadIdx.x % kPairs<Chunk>);
-  }
+  const int row = threadIdx.x / kPairs<Chunk>, pair = first_pair + threadIdx.x % kPairs<Chunk>;
+  if (stores) targets[threadIdx.x] = PairTarget<T>::find(weights.bias, epilogue, row, pair);
   wait_for_previous_kernel();
+  if (stores) norm_parts[threadIdx.x].fetch(norms.before, norms.after, epilogue.output.stride, row, pair);
 
   if (column < weights.columns) chunk.load_inputs(weights, input, column);
   float4 sums[Chunk::kTiles] = {};
@@ -76,24 +122,30 @@ __global__ void __maxnreg__(Chunk::kRegisters) skinny_kernel(Weights weights, Ro
   float2 total{};
 #pragma unroll 4
   for (int from = 0; from < warps; ++from) total = total + warp_sums[from * kOutputs<Chunk> + threadIdx.x];
+  close_copy_batch();
+  finish_own_copy_batches<0>();
+  if (norms.before.squares != nullptr) total = norm_parts[threadIdx.x].end_norm(norms.before, total);
+  total = total + targets[threadIdx.x].bias;
+  if (norms.after.squares != nullptr) {
+    total = norm_parts[threadIdx.x].template begin_norm<kPairs<Chunk>>(norms.after, epilogue.output.stride, row, pair, total);
+  }
   targets[threadIdx.x].store(epilogue, total);
 }
 
 template <class T, class Chunk>
-void start_skinny(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue) {
+void start_skinny(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue, const Norms& norms) {
   const int blocks = weights.rows / 2 / kPairs<Chunk>;
   const int chunks = ceil_div(weights.columns, Chunk::kColumns);
   // With few blocks, it takes more warps in each to keep enough loads in flight.
   const int rounds = ceil_div(chunks, blocks < 2 * launch.multiprocessors ? 16 : Chunk::kWarps);
   const int warps = std::max(ceil_div(chunks, rounds), ceil_div(kOutputs<Chunk>, 32));
-  start(launch, skinny_kernel<T, Chunk>, blocks, warps * 32, warps * kOutputs<Chunk> * sizeof(float2), weights, input, epilogue);
+  start(launch, skinny_kernel<T, Chunk>, blocks, warps * 32, warps * kOutputs<Chunk> * sizeof(float2), weights, input, epilogue, norms);
 }
 
 template <class T>
 auto choose_skinny(const Weights& weights, int rows) {
   if (weights.is_int4()) {
     if (weights.group_shift < 7 || rows > 2) return start_skinny<T, Int4Chunk<T>>;
-    if (rows == 1 && knob("K_REGS", 0)) return start_skinny<T, RawInt4Chunk<T, 2, 72>>;
     return rows == 1 ? start_skinny<T, RawInt4Chunk<T, 2>> : start_skinny<T, RawInt4Chunk<T, 1>>;
   }
   if (rows <= 2 && weights.columns > 2048) return start_skinny<T, DenseChunk<T, 1, 4>>;
@@ -103,8 +155,9 @@ auto choose_skinny(const Weights& weights, int rows) {
 
 }  // namespace
 
-void project_skinny(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue) {
-  with_element(launch.dtype, [&]<class T>(T) { choose_skinny<T>(weights, input.count)(launch, weights, input, epilogue); });
+void project_skinny(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue,
+ const SplitNorm& before, const SplitNorm& after) {
+  with_element(launch.dtype, [&]<class T>(T) { choose_skinny<T>(weights, input.count)(launch, weights, input, epilogue, Norms{before, after}); });
 }
 
 }  // namespace yoke::cuda

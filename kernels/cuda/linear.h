@@ -21,6 +21,25 @@ struct Weights {
   [[nodiscard]] constexpr int group_count() const { return ((columns - 1) >> group_shift) + 1; }
 };
 
+// A row's sum of squares in fixed point, so that the order of the atomic adds does not change it.
+struct alignas(16) Squares {
+  unsigned long long whole;     // NOLINT(google-runtime-int): the type of CUDA's atomics.
+  unsigned long long fraction;  // NOLINT(google-runtime-int)
+};
+
+inline constexpr int kMaxSplitNormRows = 8;
+
+// RMSNorm with no kernel of its own. The projection before it adds to the residual, stores residual * weight as its
+// output and totals the squares. The projection after it divides its sums by the root. Only bfloat16 has the range.
+struct SplitNorm {
+  Squares* squares = nullptr;  // [rows]; null where there is no norm
+  Squares* next_squares;       // Cleared for the norm after this one.
+  float* residual;
+  const float* weight;
+  int hidden;
+  float epsilon;
+};
+
 // What becomes of a projection's sums. Kernels take the weight rows in pairs, so that the gate and RoPE find both of
 // their operands in one thread.
 struct Epilogue {
@@ -48,7 +67,9 @@ struct Epilogue {
 
 inline int max_skinny_rows(const Weights& weights) { static int dense = knob("K_SKINNY", 16), int4 = knob("K_SKINNY4", 8); return weights.is_int4() ? int4 : dense; }
 
-void project_skinny(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue);
+// `before` is the norm that `input` still awaits. `after`, with a plain epilogue, is the one that this projection begins.
+void project_skinny(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue,
+                    const SplitNorm& before, const SplitNorm& after);
 
 // Above this, cuBLASLt is faster, even where int4 weights must be expanded for it first.
 inline int max_batched_rows(const Weights& weights) { static int dense = knob("K_BATCHED", 64); return weights.is_int4() ? 128 : dense; }

@@ -69,9 +69,9 @@ struct Work {
   __device__ int first_window(int split) const { return ceil_div(weights.columns, kWindow) * split / division.splits; }
 };
 
-template <class T, int kSlotCount>
+template <class T>
 struct alignas(1024) DenseTile {
-  static constexpr int kSlots = kSlotCount, kPanels = kWindow / 64, kWriters = 1;
+  static constexpr int kSlots = 4, kPanels = kWindow / 64, kWriters = 1;
   static constexpr int kRegisters = 96;  // Leaves room for a block of the norm.
   uint4 strips[4][2][kPanels][8 * 8];
 
@@ -93,7 +93,7 @@ struct alignas(1024) DenseTile {
 
 template <class T>
 struct alignas(1024) Int4Tile {
-  static constexpr int kSlots = 12, kPanels = 1, kWriters = 1 + 32, kRuns = kWindow / 32, kRegisters = 112;
+  static constexpr int kSlots = 12, kPanels = 1, kWriters = 1 + 32, kRuns = kWindow / 32, kRegisters = 168;
   uint4 strips[4][2][kPanels][8 * kRuns];
   unsigned groups[kRuns][2 * kTilePairs];  // Those of this window, for each row of the strips.
 
@@ -117,18 +117,23 @@ struct alignas(1024) Int4Tile {
   template <int kCount>
   __device__ void multiply(const Weights& weights, SharedTile<8 * kCount> inputs, float4 (&sums)[kCount]) const {
     const int strip = threadIdx.x / 32 % 4, g = threadIdx.x % 32 / 4, shift = threadIdx.x % 4 * 4;
+    constexpr int kBatch = 4;  // Runs that are expanded while the tensor cores work on those before.
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const uint4 low = strips[strip][0][0][g * 8 + (run ^ g)], high = strips[strip][1][0][g * 8 + (run ^ g)];
-      const unsigned* group = &groups[run >> run_shift(weights)][strip * 16 + g];
-      const auto expand = [&](unsigned codes, int half) { return expand_codes<T>(codes >> shift, group[8 * half]).x; };
-      const uint4 first{expand(low.x, 0), expand(high.x, 1), expand(low.y, 0), expand(high.y, 1)};
-      const uint4 second{expand(low.z, 0), expand(high.z, 1), expand(low.w, 0), expand(high.w, 1)};
+    for (int first = 0; first < kRuns; first += kBatch) {
+      uint4 operands[kBatch][2];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int run = first + i;
+        const uint4 low = strips[strip][0][0][g * 8 + (run ^ g)], high = strips[strip][1][0][g * 8 + (run ^ g)];
+        const unsigned* group = &groups[run >> run_shift(weights)][strip * 16 + g];
+        const auto expand = [&](unsigned codes, int half) { return expand_codes<T>(codes >> shift, group[8 * half]).x; };
+        operands[i][0] = uint4{expand(low.x, 0), expand(high.x, 1), expand(low.y, 0), expand(high.y, 1)};
+        operands[i][1] = uint4{expand(low.z, 0), expand(high.z, 1), expand(low.w, 0), expand(high.w, 1)};
+      }
       begin_products();
-      multiply_by_transposed<T>(sums, first, inputs.operand(0, 32 * run));
-      multiply_by_transposed<T>(sums, second, inputs.operand(0, 32 * run + 16));
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) multiply_by_transposed<T>(sums, operands[i / 2][i % 2], inputs.operand(0, 32 * first + 16 * i));
       close_product_batch();
-      finish_product_batches<1>();
     }
   }
 #endif
@@ -297,7 +302,7 @@ Division divide(const Launch& launch, const Weights& weights, int rows, int row_
     const int pairs = round_up(ceil_div(weights.rows / 2, blocks / splits), 8);
     const int passes = ceil_div(pairs, kMaxTiles * kTilePairs);
     const std::int64_t streamed = std::int64_t{2} * kWindow * ceil_div(windows, splits) * (2 * pairs + passes * tile_rows);
-    std::int64_t cost = streamed + (splits > 1 ? kFinishBytes + 3 * 2 * pairs * tile_rows * sizeof(float) : 0);
+    std::int64_t cost = streamed + (splits > 1 ? kFinishBytes + 6 * 2 * pairs * tile_rows * sizeof(float) : 0);
     if (weights.rows < 10000 && splits == force) cost = 0;
     if (cost < least) least = cost, best = {pairs, round_up(ceil_div(pairs, passes), 8), splits};
   }
@@ -347,13 +352,10 @@ void dump_stamps() {
 }
 
 Splits project_batched(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue, float* scratch) {
-  static const int slots = knob("K_SLOTS", 4);
   return with_element(launch.dtype, [&]<class T>(T) {
     const bool few = input.count <= 32;
     const auto start_chosen = weights.is_int4() ? (few ? start_batched<T, Int4Tile<T>, 32> : start_batched<T, Int4Tile<T>, 64>)
-                              : slots == 5      ? (few ? start_batched<T, DenseTile<T, 5>, 32> : start_batched<T, DenseTile<T, 5>, 64>)
-                              : slots == 3      ? (few ? start_batched<T, DenseTile<T, 3>, 32> : start_batched<T, DenseTile<T, 3>, 64>)
-                                                : (few ? start_batched<T, DenseTile<T, 4>, 32> : start_batched<T, DenseTile<T, 4>, 64>);
+                                                : (few ? start_batched<T, DenseTile<T>, 32> : start_batched<T, DenseTile<T>, 64>);
     return start_chosen(launch, weights, input, epilogue, scratch);
   });
 }

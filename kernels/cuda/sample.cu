@@ -14,19 +14,6 @@ constexpr int kMaxSlices = 64;
 constexpr int kSliceThreads = 256;
 constexpr int kCutThreads = 1024;
 
-struct Survey {
-  float top = -FLT_MAX;
-  float bottom = FLT_MAX;  // Of the finite logits.
-  float total = 0;         // Of exp(logit - top).
-
-  __device__ Survey operator+(const Survey& other) const {
-    const float new_top = fmaxf(top, other.top);
-    return {new_top, fminf(bottom, other.bottom), total * __expf(top - new_top) + other.total * __expf(other.top - new_top)};
-  }
-  // NaN or +inf makes the total NaN.
-  __device__ static Survey of(float logit) { return logit == -INFINITY ? Survey{} : Survey{logit, logit, 1 + 0 * logit}; }
-};
-
 struct Candidate {
   float score = -INFINITY;
   int token = INT32_MAX;
@@ -35,6 +22,20 @@ struct Candidate {
     return score > other.score || (score == other.score && token < other.token);
   }
   __device__ Candidate operator+(const Candidate& other) const { return other.beats(*this) ? other : *this; }
+};
+
+struct Survey {
+  Candidate top{-FLT_MAX, INT32_MAX};
+  float bottom = FLT_MAX;  // Of the finite logits.
+  float total = 0;         // Of exp(logit - top).
+
+  __device__ Survey operator+(const Survey& other) const {
+    const bool theirs = other.top.beats(top);
+    const float fade = __expf(-fabsf(top.score - other.top.score));
+    return {theirs ? other.top : top, fminf(bottom, other.bottom), theirs ? total * fade + other.total : total + other.total * fade};
+  }
+  // NaN or +inf makes the total NaN.
+  __device__ static Survey of(int token, float logit) { return logit == -INFINITY ? Survey{} : Survey{{logit, token}, logit, 1 + 0 * logit}; }
 };
 
 // Ranks a logit by its distance below the top, as an integer: evenly spread, so histograms see little contention.
@@ -99,6 +100,11 @@ struct Row {
 
   __device__ bool in_use() const { return blockIdx.y < header.requests; }
   __device__ bool is_greedy() const { return request.temperature <= 0; }
+  __device__ bool needs_draw() const { return request.forced_token < 0 && (!is_greedy() || request.edits > 0); }
+  __device__ void report(int token, float logit) const {
+    args.drawn_tokens[blockIdx.y] = token;
+    header.results[blockIdx.y].chosen = {token, logit - scratch.top - scratch.log_total};
+  }
   __device__ float* shard(int rank) const {
     return args.logits + (static_cast<std::size_t>(rank) * args.bucket + blockIdx.y) * args.stride;
   }
@@ -128,7 +134,7 @@ struct Row {
 
   __device__ Survey survey() const {
     Survey sum;
-    for_each_logit([&](int, float logit) { sum = sum + Survey::of(logit); });
+    for_each_logit([&](int token, float logit) { sum = sum + Survey::of(token, logit); });
     return block_sum(sum);
   }
 };
@@ -216,23 +222,28 @@ __global__ void __launch_bounds__(kCutThreads) cut_kernel(const __grid_constant_
   const SampleRequest& request = row.request;
   Survey survey = block_sum(threadIdx.x < slices ? row.scratch.surveys[threadIdx.x] : Survey{});
   const float log_total = survey.total > 0 ? logf(survey.total) : NAN;
-  if (threadIdx.x == 0) row.scratch.top = survey.top, row.scratch.log_total = log_total;
-  report_top_logprobs(row, survey.top, log_total);
+  if (threadIdx.x == 0) row.scratch.top = survey.top.score, row.scratch.log_total = log_total;
+  report_top_logprobs(row, survey.top.score, log_total);
+  if (!row.needs_draw()) {
+    const int token = request.forced_token >= 0 ? request.forced_token : min(survey.top.token, args.vocabulary - 1);
+    if (threadIdx.x == 0) row.report(token, row.logit(token));
+    return;
+  }
 
   for (int i = request.first_edit + threadIdx.x; i < request.first_edit + request.edits; i += kCutThreads) {
     const LogitEdit edit = row.header.edits[i];
     const float logit = args.unedited[i] = row.logit(edit.token);
     row.logit(edit.token) = (logit > 0 ? logit / edit.repetition : logit * edit.repetition) + edit.bias;
   }
-  if (row.is_greedy() || request.forced_token >= 0) return;
+  if (row.is_greedy()) return;
   if (request.edits > 0) {
     __syncthreads();
     survey = row.survey();
   }
 
   // Tokens more than 48 nats down share the last key: the noise never reaches that far.
-  const float range = fmaxf(fminf(survey.top - survey.bottom, 48 * request.temperature), 1e-20F);
-  Cut cut{survey.top, 0x1.fp31F / range, UINT32_MAX};
+  const float range = fmaxf(fminf(survey.top.score - survey.bottom, 48 * request.temperature), 1e-20F);
+  Cut cut{survey.top.score, 0x1.fp31F / range, UINT32_MAX};
   if (request.top_k > 0 && request.top_k < args.vocabulary) {
     cut.last_key = select_key(
         row, cut, [](float) { return 1U; }, [&](std::uint64_t) { return static_cast<std::uint64_t>(request.top_k); });
@@ -250,12 +261,10 @@ __global__ void __launch_bounds__(kCutThreads) cut_kernel(const __grid_constant_
 __global__ void __launch_bounds__(kSliceThreads) draw_kernel(const __grid_constant__ SampleArgs args) {
   const Row row{args};
   wait_for_previous_kernel();
-  if (!row.in_use()) return;
+  if (!row.in_use() || !row.needs_draw()) return;
   const SampleRequest& request = row.request;
   Candidate best;
-  if (request.forced_token >= 0) {
-    best = {0, request.forced_token};
-  } else if (row.is_greedy()) {
+  if (row.is_greedy()) {
     row.for_each_logit([&](int token, float logit) { best = best + Candidate{logit, token}; });
   } else {
     const Cut cut = row.scratch.cut;
@@ -274,17 +283,13 @@ __global__ void __launch_bounds__(kSliceThreads) draw_kernel(const __grid_consta
     best = {__ldcg(&row.scratch.candidates[threadIdx.x].score), __ldcg(&row.scratch.candidates[threadIdx.x].token)};
   }
   const int token = min(block_sum(best).token, args.vocabulary - 1);
-  const auto report = [&](float logit) {
-    args.drawn_tokens[blockIdx.y] = token;
-    row.header.results[blockIdx.y].chosen = {token, logit - row.scratch.top - row.scratch.log_total};
-  };
   bool edited = false;
   for (int i = request.first_edit + threadIdx.x; i < request.first_edit + request.edits; i += kSliceThreads) {
     if (row.header.edits[i].token != token) continue;
     edited = true;
-    report(args.unedited[i]);
+    row.report(token, args.unedited[i]);
   }
-  if (!__syncthreads_or(edited) && threadIdx.x == 0) report(row.logit(token));
+  if (!__syncthreads_or(edited) && threadIdx.x == 0) row.report(token, row.logit(token));
 }
 
 }  // namespace

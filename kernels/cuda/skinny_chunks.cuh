@@ -95,10 +95,10 @@ struct Int4Chunk {
 // For groups of 128 or more, and one input row in two segments or two in one. The codes meet the inputs as they are,
 // and scale and zero point are applied to the sums, at a third of the instructions. The eight input rows of the tensor
 // cores hold the chunk's four runs of 128 columns, two rows each, so run i's sums land in the lanes with lane % 4 == i.
-template <class T, int kSegmentCount, int kRegs = 96>
+template <class T, int kSegmentCount>
 struct RawInt4Chunk {
   static constexpr int kTiles = 1, kSegments = kSegmentCount;
-  static constexpr int kColumns = 512 * kSegments, kRegisters = kRegs, kWarps = 8 / kSegments;
+  static constexpr int kColumns = 512 * kSegments, kRegisters = 96, kWarps = 8 / kSegments;
   uint4 low[4], high[4], input[4];
   unsigned low_group, high_group;
 

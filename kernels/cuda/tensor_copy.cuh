@@ -24,9 +24,8 @@ inline CUtensorMap describe_tensor(const void* data, const std::array<Axis, 3>& 
   cuuint32_t box[4] = {64}, steps[4] = {1, 1, 1, 1};
   for (int i = 0; i < 3; ++i) sizes[i + 1] = axes[i].size, strides[i] = axes[i].stride_bytes, box[i + 1] = axes[i].box;
   CUtensorMap map{};
-  static const int promotion = knob("K_PROMO", 3);
   encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), sizes, strides, box, steps,
-         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CUtensorMapL2promotion(promotion),
+         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }

@@ -31,6 +31,12 @@ def gpu_count():
     return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
+def gpu_memory_used():
+    """Bytes, over all GPUs and processes."""
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return sum(map(int, subprocess.check_output(query, timeout=30).split())) << 20
+
+
 def device_flags(ranks, device):
     """`device` is "cpu", "cuda" or "best". CUDA ranks get a GPU each where there are enough, and share otherwise."""
     if device == "cpu" or (device == "best" and not gpu_count()):

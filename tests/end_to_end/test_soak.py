@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from harness import generate, started, to_json_lines, yoke_command
+from harness import generate, gpu_memory_used, started, to_json_lines, yoke_command
 from mps import mps_environment
 
 pytestmark = pytest.mark.slow
@@ -35,11 +34,6 @@ def test_100_cycles_of_start_decode_and_teardown(tiny_shape, device, environment
     assert results == [results[0]] * 100
 
 
-def gpu_memory():
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return sum(map(int, subprocess.check_output(query, timeout=30).split())) * MIB
-
-
 def test_100000_steps_keep_memory_flat(tiny_shape, tmp_path, device, environment):
     """Each request's prefill runs uncaptured collectives, between the captured decode steps of the others."""
     requests = [{"prompt_token_ids": [i % 512] * 40, "max_tokens": 101, "ignore_eos": True} for i in range(1100)]
@@ -49,7 +43,7 @@ def test_100000_steps_keep_memory_flat(tiny_shape, tmp_path, device, environment
     with started(yoke_command("generate", *flags, ranks=2, device=device), env=environment, stderr=None) as job:
         for done, _ in enumerate(job.stdout, 1):
             if done in (50, 1050):
-                on_gpu = gpu_memory() if device == "cuda" else 0
+                on_gpu = gpu_memory_used() if device == "cuda" else 0
                 samples.append([on_gpu, *(rank.memory_info().rss for rank in psutil.Process(job.pid).children())])
         assert job.wait(30) == 0
     early, late = samples

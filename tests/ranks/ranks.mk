@@ -20,3 +20,10 @@ $(BUILD)/tests/unique-id-%: tests/ranks/unique_id.cpp runtime/comm/mpi_group.cpp
 test-ranks: $(BUILD)/tests/job $(BUILD)/tests/library
 	TSAN_OPTIONS='history_size=7 suppressions="$(CURDIR)/tests/ranks/tsan.supp"' $(TEST_ENVIRONMENT) $(PYTHON) -m pytest \
 	  -m 'not gpu' tests/end_to_end/test_ranks.py::test_job tests/end_to_end/test_library.py::test_api $(PYTEST_FLAGS)
+
+ifneq ($(NVCC),)
+TEST_PROGRAMS += $(BUILD)/tests/cuda-probe
+$(call objects,tests/ranks/cuda_probe.cpp): YOKE_CPPFLAGS += $(CUDA_CPPFLAGS)
+$(BUILD)/tests/cuda-probe: $(call objects,tests/ranks/cuda_probe.cpp) $(CORE)
+	@$(LINK)
+endif

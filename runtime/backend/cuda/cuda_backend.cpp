@@ -168,16 +168,21 @@ class CudaBackend final : public Backend {
   void submit(const StepPlan& plan, const std::function<void()>& forward) override {
     const Phase phase(device_, plan.tokens.size() == plan.sequences.size() ? "decode" : "prefill");
     step_ = work_->steps.begin(plan);
+    const auto whole_step = [&] {
+      work_->projector.begin_step(step_.zeros);
+      forward();
+      work_->projector.complete_norm();
+    };
     if (step_.is_decode && options_.graphs) {
       Graph& graph = graphs_[step_.rows];
       if (!graph) {
         const Phase capturing(device_, "capture");
-        graph = stream_->capture(forward);
+        graph = stream_->capture(whole_step);
         log::debug("captured the decode graph for batches of {}", step_.rows);
       }
       check(cudaGraphLaunch(graph.get(), stream_->handle()), "launching a graph");
     } else {
-      forward();
+      whole_step();
     }
     work_->steps.finish(samples_ ? static_cast<int>(plan.requests.size()) : 0);
   }
@@ -237,9 +242,10 @@ class CudaBackend final : public Backend {
   }
 
   void project_residual(const Matrix& weights, Tensor input, const Norm& norm) override {
-    NormArgs args = norm_args(norm, nullptr, true);
-    work_->projector.project_update(on_device(weights), step_rows(input), mesh_.tensor.size() == 1, args);
-    collectives_->reduce_and_normalize(args);
+    const NormArgs args = norm_args(norm, nullptr, true);
+    const bool alone = mesh_.tensor.size() == 1;
+    if (alone && work_->projector.try_split_norm(on_device(weights), step_rows(input), args)) return;
+    collectives_->reduce_and_normalize(work_->projector.project_update(on_device(weights), step_rows(input), alone, args));
   }
 
   void send_to_next_stage(Tensor residual) override { collectives_->send_to_next_stage(residual.data, step_bytes(residual)); }
@@ -248,6 +254,7 @@ class CudaBackend final : public Backend {
     samples_ = true;
     if (step_.requests == 0) return;
     Workspace& work = *work_;
+    work.projector.complete_norm();
     const Rows requested{work.requested_rows.get(), step_.requests, normed.stride()};
     gather_requested_rows(stream_->launch(), step_.sample_requests, step_rows(normed), requested);
     auto* logits = static_cast<float*>(work.logits.get());

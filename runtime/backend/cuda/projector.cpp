@@ -77,12 +77,13 @@ bool Projector::can_fuse(const DeviceMatrix& matrix, Rows input) const {
 Splits Projector::start_block(const WeightBlock& block, Rows input, const Epilogue& epilogue) {
   const Weights& weights = block.weights;
   if (weights.rows == 0) return {};
+  const SplitNorm before = open_norm_ && open_norm_->normed.data == input.data ? split_norm_ : SplitNorm{};
   input = input_for(block, input);
   auto* scratch = static_cast<float*>(partial_sums_.get());
   const Kernel kernel = kernel_for(weights, input.count);
   if (kernel == Kernel::batched) return project_batched(stream_.launch(), weights, input, epilogue, scratch);
   if (kernel == Kernel::int4_tiled) return project_int4_tiled(stream_.launch(), weights, input, scratch);
-  kernel == Kernel::skinny ? project_skinny(stream_.launch(), weights, input, epilogue)
+  kernel == Kernel::skinny ? project_skinny(stream_.launch(), weights, input, epilogue, before, {})
                            : project_with_blas(weights, input, epilogue.output, epilogue.kind == Epilogue::Kind::float32);
   return {};
 }
@@ -120,14 +121,36 @@ Rows Projector::project(const DeviceMatrix& matrix, Rows input, int stride) {
   return output;
 }
 
-void Projector::project_update(const DeviceMatrix& matrix, Rows input, bool stays_local, NormArgs& norm) {
+NormArgs Projector::project_update(const DeviceMatrix& matrix, Rows input, bool stays_local, NormArgs norm) {
   norm.update = projected_.get();
-  if (!stays_local || matrix.blocks.size() > 1) {
+  if (stays_local && matrix.blocks.size() == 1) {
+    norm.splits = start_block(matrix.blocks[0], input, {Epilogue::Kind::plain, {norm.update, input.count, norm.normed.stride}});
+    if (norm.splits.count > 0) norm.update = nullptr;
+  } else {
     project(matrix, input, norm.normed.stride);
-    return;
   }
-  norm.splits = start_block(matrix.blocks[0], input, {Epilogue::Kind::plain, {norm.update, input.count, norm.normed.stride}});
-  if (norm.splits.count > 0) norm.update = nullptr;
+  open_norm_.reset();
+  return norm;
+}
+
+bool Projector::try_split_norm(const DeviceMatrix& matrix, Rows input, const NormArgs& norm) {
+  if (input.count > knob("K_FUSE", kMaxSplitNormRows) || matrix.blocks.size() > 1 || stream_.dtype() != DType::bfloat16) return false;
+  std::swap(squares_, next_squares_);
+  split_norm_ = {squares_, next_squares_, norm.residual, norm.weight, norm.hidden, norm.epsilon};
+  open_norm_ = norm;
+  const Rows ordered = input_for(matrix.blocks[0], input);
+  project_skinny(stream_.launch(), matrix.blocks[0].weights, ordered, {Epilogue::Kind::plain, norm.normed}, {}, split_norm_);
+  return true;
+}
+
+void Projector::begin_step(Squares* zeros) {
+  squares_ = zeros;
+  next_squares_ = zeros + kMaxSplitNormRows;
+}
+
+void Projector::complete_norm() {
+  if (open_norm_) add_and_normalize(stream_.launch(), *open_norm_);
+  open_norm_.reset();
 }
 
 void Projector::project_qkv(const DeviceMatrix& matrix, Rows input, const RopeArgs& rope) {

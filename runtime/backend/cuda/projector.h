@@ -1,5 +1,6 @@
 #pragma once
 #include <future>
+#include <optional>
 
 #include "kernels/cuda/norm.h"
 #include "runtime/backend/cuda/blas.h"
@@ -18,8 +19,16 @@ class Projector {
   // Before the first step.
   void finish_starting();
 
-  // Fills in the norm's update, which lasts until the next call. One that stays on this rank may be left in splits.
-  void project_update(const DeviceMatrix& matrix, Rows input, bool stays_local, NormArgs& norm);
+  // zeros: [2, kMaxSplitNormRows]
+  void begin_step(Squares* zeros);
+
+  // Returns the norm with its update, which lasts until the next call. One that stays on this rank may be in splits.
+  NormArgs project_update(const DeviceMatrix& matrix, Rows input, bool stays_local, NormArgs norm);
+  // Where it can, projects into the residual and leaves the norm open: only projections can then read its output,
+  // until complete_norm().
+  bool try_split_norm(const DeviceMatrix& matrix, Rows input, const NormArgs& norm);
+  void complete_norm();
+
   void project_qkv(const DeviceMatrix& matrix, Rows input, const RopeArgs& rope);
   void project_gated(const DeviceMatrix& matrix, Rows input, Rows output);
   // logits: [input.count, stride]
@@ -47,6 +56,10 @@ class Projector {
   DeviceMemory partial_sums_;
   DeviceMemory gathered_;
   int gathered_columns_ = 0;
+  std::optional<NormArgs> open_norm_;
+  SplitNorm split_norm_{};
+  Squares* squares_ = nullptr;
+  Squares* next_squares_ = nullptr;
   std::future<std::unique_ptr<Blas>> starting_blas_;
   std::unique_ptr<Blas> blas_;
 };

@@ -25,7 +25,7 @@ struct Packer {
 
   // Entries past the values are zero.
   template <class Entry>
-  const Entry* add(const std::vector<Entry>& values, std::size_t entries) {
+  Entry* add(const std::vector<Entry>& values, std::size_t entries) {
     const std::size_t filled = values.size() * sizeof(Entry);
     const std::size_t bytes = round_up(entries * sizeof(Entry), kAlignment);
     if (host != nullptr) {
@@ -33,7 +33,7 @@ struct Packer {
       std::memset(host + used + filled, 0, bytes - filled);
     }
     used += bytes;
-    return reinterpret_cast<const Entry*>(device + used - bytes);
+    return reinterpret_cast<Entry*>(device + used - bytes);
   }
 };
 
@@ -43,7 +43,7 @@ StepRing::StepRing(const Device& device, Stream& stream, const LocalShape& shape
     : stream_(stream),
       limits_(shape.limits),
       parts_to_fill_(std::max(1, knob("K_AFILL", 2) * device.properties().multiProcessorCount / decode_blocks_per_part(shape.heads))),
-      device_capacity_(sizeof(SampleHeader) + limits_.rows * (sizeof(RowInfo) + sizeof(SequenceSpan)) +
+      device_capacity_(sizeof(SampleHeader) + sizeof(Squares) * 2 * kMaxSplitNormRows + limits_.rows * (sizeof(RowInfo) + sizeof(SequenceSpan)) +
                        limits_.sequences * (sizeof(SampleRequest) + sizeof(std::int32_t) * ceil_div(limits_.context, kPageTokens)) +
                        max_decode_parts() * sizeof(DecodePart) + kMaxStepEdits * sizeof(LogitEdit) + 8 * kAlignment),
       device_input_(allocate_device(device_capacity_)),
@@ -115,6 +115,7 @@ StepView StepRing::begin(const StepPlan& plan) {
   const auto pack = [&](void* host) {
     Packer packer{static_cast<std::byte*>(host), static_cast<std::byte*>(device_input_.get())};
     view.header = packer.add(header, 1);
+    view.zeros = packer.add(std::vector<Squares>{}, std::size_t{2} * kMaxSplitNormRows);
     view.row_infos = packer.add(rows_, view.rows);
     view.sample_requests = packer.add(plan.requests, view.requests);
     view.parts = packer.add(parts_, view.decode_parts);

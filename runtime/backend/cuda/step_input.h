@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/linear.h"
 #include "kernels/cuda/sample.h"
 #include "runtime/backend/backend.h"
 #include "runtime/backend/cuda/stream.h"
@@ -18,6 +19,7 @@ struct StepView {
   int decode_parts;
   int prefill_tiles;
   const SampleHeader* header;
+  Squares* zeros;  // [2, kMaxSplitNormRows]
   const RowInfo* row_infos;
   const SampleRequest* sample_requests;
   const DecodePart* parts;

@@ -1,0 +1,62 @@
+"""What only a GPU can show: the teardown order, a late peer, the caller's context, and the memory that was planned."""
+
+import subprocess
+import time
+
+import pytest
+from harness import BUILD, ROOT, from_json_lines, gpu_memory_used, launch_prefix, run, run_yoke, started, yoke_command
+
+pytestmark = pytest.mark.gpu
+
+
+def probe(situation):
+    return [*launch_prefix(2), BUILD / "tests" / "cuda-probe", situation]
+
+
+def test_teardown_ends():
+    assert run(probe("teardown"), timeout=30).stdout.count("closed") == 2
+
+
+def test_teardown_hangs_when_the_graph_outlives_the_communicator():
+    """So the test above can fail. The right order takes under half a second."""
+    with started(probe("naive-teardown")) as job:
+        assert all("closing" in job.stdout.readline() for _ in range(2))
+        with pytest.raises(subprocess.TimeoutExpired) as stuck:
+            job.communicate(timeout=5)
+        assert not stuck.value.stdout
+
+
+def test_no_token_is_emitted_after_a_wait_for_a_peer_expires():
+    output = run(probe("late-rank"), timeout=30).stdout
+    assert output.count("step 1 gave 1 token") == 2
+    assert "step 2" not in output
+    assert "rank 0: the peer all-reduce waited 1.0 s for tensor rank 1" in output
+    assert "rank 1: the peer all-reduce waited 1.0 s for tensor rank 0" in output
+
+
+def test_calls_leave_the_current_context_alone():
+    output = run(probe("context"), timeout=30).stdout
+    assert output.count("threw") == output.count(": 0 changes") == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stages", [1, 2])
+def test_70b_int4_takes_the_memory_that_plan_predicts(tmp_path, stages):
+    """Needs an otherwise idle card of 48 GB or more."""
+    tokens = 4096
+    flags = ["--model", ROOT / "configs/shapes/llama-3.1-70b-awq", "--pipeline-parallel-size", stages]
+    plan = from_json_lines(run_yoke("plan", *flags, "--ranks", stages, "--json", device=None).stdout)[:stages]
+    predicted = sum(r["weight_bytes"] + r["working_bytes"] + tokens * r["kv_bytes_per_token"] for r in plan)
+
+    (tmp_path / "in.jsonl").write_text(f'{{"prompt_token_ids": {list(range(300))}}}\n')
+    flags += ["--random-weights", "--kv-cache-tokens", tokens, "--input", tmp_path / "in.jsonl"]
+    before = peak = gpu_memory_used()
+    command = yoke_command("generate", *flags, "--max-tokens", 64, "--ignore-eos", ranks=stages, device="cuda")
+    with started(command, stderr=None) as job:
+        deadline = time.monotonic() + 60
+        while job.poll() is None and time.monotonic() < deadline:
+            peak = max(peak, gpu_memory_used())
+        assert job.poll() == 0
+        assert len(from_json_lines(job.stdout.read())[0]["token_ids"]) == 64
+    print(f"{stages} stages: predicted {predicted / 1e9:.2f} GB, used {(peak - before) / 1e9:.2f} GB")
+    assert abs(peak - before - predicted) <= 0.05 * predicted
