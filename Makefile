@@ -1,5 +1,6 @@
 # Yoke's build; docs/building.md lists the targets and variables. Sources are found by folder, so a new file needs no rule.
-BUILD ?= build
+# Not from the environment, where conda's compilers set BUILD to a machine name.
+BUILD := build
 # What `make setup` fetches for this checkout alone. `make clean` leaves it.
 DEPS ?= .deps
 OPTIMIZE ?= -O2

@@ -16,6 +16,9 @@
 namespace yoke::launcher {
 namespace {
 
+// The same on x86-64 and aarch64. Kernel headers older than 5.3, such as conda's, have no name for it.
+constexpr long kPidfdOpen = 434;
+
 constexpr int kPollMilliseconds = 200;
 constexpr const char* kName = "yoke-guard";
 
@@ -66,7 +69,7 @@ void start_guard(char** arguments) {
   setpgid(0, 0);
   const FileDescriptor status = open_status("self");
   // Only makes the guard leave sooner, so a kernel without it does no harm.
-  const FileDescriptor exit_notice(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)));
+  const FileDescriptor exit_notice(static_cast<int>(syscall(kPidfdOpen, getpid(), 0)));
   const std::string parent = ProcessStatus(status).field("PPid");
   sigset_t all;
   sigset_t before;

@@ -7,8 +7,11 @@ FUZZ_BUILD := $(BUILD)/fuzz
 
 fuzz: $(FUZZERS:%=fuzz-%)
 
+# No parser reaches the kernels, and clang takes minutes to instrument their unrolled loops.
+$(BUILD)/obj/kernels/%.o: YOKE_CXXFLAGS += $(KERNEL_FLAGS)
+
 fuzzers:
-	@$(MAKE) BUILD=$(FUZZ_BUILD) NVCC= CXX=clang++ OPTIMIZE=-O1 \
+	@$(MAKE) BUILD=$(FUZZ_BUILD) NVCC= CXX=clang++ OPTIMIZE=-O1 KERNEL_FLAGS='-O0 -fno-sanitize=all -DHWY_COMPILE_ONLY_STATIC' \
 	  CXXFLAGS='$(ADDRESS_SANITIZER) -fsanitize=fuzzer-no-link' $(FUZZERS:%=$(FUZZ_BUILD)/tests/fuzz_%)
 
 $(BUILD)/tests/fuzz_%: $(call objects,tests/fuzz/%.cpp) $(FRONT_ENDS) $(LAUNCHER) $(CORE)
