@@ -14,9 +14,7 @@ struct AttentionArgs {
   int window;                 // 0 is unlimited.
   Rows queries;
   Rows output;
-
-  // Scores are kept in base 2.
-  float score_scale;
+  float score_scale;  // Gives scores in base 2.
 };
 
 constexpr bool has_tuned_attention(const HeadLayout& heads) { return heads.head_dim == 64 || heads.head_dim == 128; }
@@ -45,9 +43,13 @@ constexpr std::size_t decode_partial_bytes(const HeadLayout& heads) {
   return sizeof(float) * kDecodeHeads * (heads.head_dim + 4);
 }
 
+// Of decode attention, on one multiprocessor.
+inline constexpr int kResidentDecodeWarps = 12;
+
 struct DecodeWork {
   const DecodePart* parts;  // The first is in use.
   int count;
+  int warps;  // In a block; up to 6.
   float* partials;
   unsigned* arrivals;  // One zero for each block.
 };

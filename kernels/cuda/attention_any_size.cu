@@ -33,7 +33,8 @@ __global__ void any_size_kernel(AttentionArgs args, const RowInfo* rows) {
     top = new_top;
     total = total * fade + weight;
 #pragma unroll
-    for (int i = 0; i < kLaneValues; ++i) mixed[i] = mixed[i] * fade + weight * element(key + kPageTokens * head_dim, i);
+    for (int i = 0; i < kLaneValues; ++i)
+      mixed[i] = mixed[i] * fade + weight * element(key + kPageTokens * head_dim, i);
   }
 #pragma unroll
   for (int i = 0; i < kLaneValues; ++i) {

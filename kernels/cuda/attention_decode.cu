@@ -7,7 +7,6 @@
 namespace yoke::cuda {
 namespace {
 
-
 // Four elements of one head's softmax-weighted sum, before the division by `total`.
 struct Mixture {
   float4 values{};
@@ -53,14 +52,16 @@ struct WarpAttention {
   __device__ void load_keys(const uint4* page) {
     const uint4* first = page + threadIdx.x % 32 / 8 * kRowVectors + threadIdx.x % 8;
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) keys[i % 4][i / 4] = load_streaming(first + i % 4 * 4 * kRowVectors + i / 4 * 8);
+    for (int i = 0; i < kDim / 16; ++i)
+      keys[i % 4][i / 4] = load_streaming(first + i % 4 * 4 * kRowVectors + i / 4 * 8);
   }
 
   // A slot from `end` on may hold NaN, which a weight of zero would not cancel: a written one is read in its place.
   __device__ void load_values(const uint4* page, int end) {
     const uint4* first = page + kPageTokens * kRowVectors + threadIdx.x % 32 / 4;
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) values[i % 4][i / 4] = load_streaming(first + min(token_of(i % 4), end - 1) * kRowVectors + i / 4 * 8);
+    for (int i = 0; i < kDim / 16; ++i)
+      values[i % 4][i / 4] = load_streaming(first + min(token_of(i % 4), end - 1) * kRowVectors + i / 4 * 8);
   }
 
   // Takes in tokens [begin, end) of the loaded page, and loads the next, if any, as its registers come free.
@@ -150,7 +151,8 @@ __global__ void __maxnreg__(kDim == 128 ? 168 : 128) decode_kernel(AttentionArgs
     attention.load_keys(page_at(first_id));
     attention.load_values(page_at(first_id), part.context - index * kPageTokens);
   }
-  const auto* query = reinterpret_cast<const uint4*>(row_of<T>(args.queries, part.row) + (first_head + lane / 4) * kDim);
+  const auto* query =
+      reinterpret_cast<const uint4*>(row_of<T>(args.queries, part.row) + (first_head + lane / 4) * kDim);
   attention.load_query(lane / 4 < heads ? query : nullptr);
 #pragma unroll 1
   for (; index < end; index += warps) {
@@ -182,7 +184,8 @@ __global__ void __maxnreg__(kDim == 128 ? 168 : 128) decode_kernel(AttentionArgs
 #pragma unroll 4
     for (int from = 0; from < warps; ++from) {
       const float* record = records + (from * heads + head) * kRecord;
-      mixture.merge(*reinterpret_cast<const float4*>(record + element), *reinterpret_cast<const float2*>(record + kDim));
+      mixture.merge(*reinterpret_cast<const float4*>(record + element),
+                    *reinterpret_cast<const float2*>(record + kDim));
     }
     if (part.splits == 1) return write_output(head, element, mixture);
     float* record = partial(part.split, head);
@@ -215,13 +218,12 @@ __global__ void __maxnreg__(kDim == 128 ? 168 : 128) decode_kernel(AttentionArgs
 }  // namespace
 
 void attend_decode(const Launch& launch, const AttentionArgs& args, const DecodeWork& work) {
-  static const int warps = knob("K_AWARPS", 6);
   const dim3 grid(decode_blocks_per_part(args.heads), work.count);
   const std::size_t shared =
-      sizeof(float) * warps * std::min(args.heads.group_size, kDecodeHeads) * (args.heads.head_dim + 4);
+      sizeof(float) * work.warps * std::min(args.heads.group_size, kDecodeHeads) * (args.heads.head_dim + 4);
   with_element(launch.dtype, [&]<class T>(T) {
-    start(launch, args.heads.head_dim == 64 ? decode_kernel<T, 64> : decode_kernel<T, 128>, grid, warps * 32, shared,
-          args, work);
+    start(launch, args.heads.head_dim == 64 ? decode_kernel<T, 64> : decode_kernel<T, 128>, grid, work.warps * 32,
+          shared, args, work);
   });
 }
 

@@ -45,7 +45,8 @@ struct Half {
     begin_products();
     multiply_by_transposed<T, false>(scores, queries.operand(first_row, 0), keys.operand(0, 0));
 #pragma unroll
-    for (int k = 16; k < kDim; k += 16) multiply_by_transposed<T>(scores, queries.operand(first_row, k), keys.operand(0, k));
+    for (int k = 16; k < kDim; k += 16)
+      multiply_by_transposed<T>(scores, queries.operand(first_row, k), keys.operand(0, k));
     close_product_batch();
   }
 
@@ -82,7 +83,8 @@ struct Half {
     for (float4& score : scores) score = {};
 #pragma unroll
     for (int k = 0; k < kDim / 16; ++k) {
-      const uint4 query = load_matrices<false>(queries.at(first_row + threadIdx.x / 32 * 16 + lane % 16, 2 * k + lane / 16));
+      const uint4 query =
+          load_matrices<false>(queries.at(first_row + threadIdx.x / 32 * 16 + lane % 16, 2 * k + lane / 16));
 #pragma unroll
       for (int n = 0; n < kTileTokens / 8; n += 2) {
         const uint4 key = load_matrices<false>(keys.at(n * 8 + lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
@@ -180,7 +182,8 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(AttentionArgs args
   const QueryTile queries{shared};
   // Two buffers of keys and values take turns.
   const auto tokens_from = [&](unsigned first, int is_value) {
-    return TokenTile{shared + (kPrefillTileRows + (first / kTileTokens % 2 * 2 + is_value) * kTileTokens) * kRowVectors};
+    return TokenTile{shared +
+                     (kPrefillTileRows + (first / kTileTokens % 2 * 2 + is_value) * kTileTokens) * kRowVectors};
   };
   const SequenceSpan tile = tiles[blockIdx.y];
   const int head = blockIdx.x, kv_head = kv_head_of(args.heads, head), first_position = tile.context - tile.rows;
@@ -188,13 +191,16 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(AttentionArgs args
 
   // A warp copies one page. Slots past the context become zeros: they may hold NaN.
   const int page_row = threadIdx.x / 32 * kPageTokens;
-  const auto page_from = [&](int first) { return args.pages[tile.first_page + min(first + page_row, tile.context - 1) / kPageTokens]; };
+  const auto page_from = [&](int first) {
+    return args.pages[tile.first_page + min(first + page_row, tile.context - 1) / kPageTokens];
+  };
   const auto fetch_tokens = [&](int first, int page) {
     const auto* source = reinterpret_cast<const uint4*>(page_of<T>(args, page, kv_head, kDim)) + threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < 2 * kPageTokens * kRowVectors; i += 32) {
       const int row = page_row + i / kRowVectors % kPageTokens + threadIdx.x % 32 / kRowVectors;
-      copy_async(tokens_from(first, i / kRowVectors / kPageTokens).at(row, copy_vector), source + i, first + row < tile.context);
+      copy_async(tokens_from(first, i / kRowVectors / kPageTokens).at(row, copy_vector), source + i,
+                 first + row < tile.context);
     }
     close_copy_batch();
   };

@@ -64,7 +64,8 @@ __device__ inline std::uint64_t evict_first() {
 // A hint. Address and size are multiples of 16.
 __device__ inline void prefetch_to_l2([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address), "r"(bytes), "l"(evict_first()));
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address), "r"(bytes),
+               "l"(evict_first()));
 #endif
 }
 
@@ -76,17 +77,21 @@ __device__ inline uint4 load_streaming(const uint4* address) {
   return value;
 }
 
-__device__ inline unsigned shared_address(const void* pointer) { return static_cast<unsigned>(__cvta_generic_to_shared(pointer)); }
+__device__ inline unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
 
 // Copies 16 bytes to shared memory in the background, or writes zeros there if `valid` is false.
 // It takes no cache policy: with one, ptxas 13.0 can emit an illegal instruction.
 __device__ inline void copy_async(void* shared, const void* global, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-               "l"(global), "r"(valid ? 16 : 0));
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(valid ? 16 : 0));
 }
 
-__device__ inline void copy_word_async(void* shared, const void* global) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global));
+// The same for 4, 8 or 16 bytes, through L1.
+template <int kBytes = 4>
+__device__ inline void copy_cached_async(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(shared)), "l"(global), "n"(kBytes));
 }
 
 __device__ inline void close_copy_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -97,7 +102,8 @@ __device__ inline void finish_own_copy_batches() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// c[16, 8] += a[16, 16] * b[16, 8] on the tensor cores. With g = lane / 4 and t = lane % 4, and each word a pair along k:
+// c[16, 8] += a[16, 16] * b[16, 8] on the tensor cores. With g = lane / 4 and t = lane % 4, and each word a pair along
+// k:
 //   a = (g, 2t), (g + 8, 2t), (g, 2t + 8), (g + 8, 2t + 8);  b = (2t, g), (2t + 8, g);
 //   c = (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1).
 template <class T>

@@ -9,8 +9,7 @@ constexpr int kThreads = 256;
 constexpr int kThreadRows = 2;
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
-    finish_splits_kernel(Splits splits, Epilogue epilogue) {
+__global__ void __launch_bounds__(kThreads) finish_splits_kernel(Splits splits, Epilogue epilogue) {
   const int pair = blockIdx.x * kThreads + threadIdx.x;
   if (2 * pair >= splits.outputs) return;
   const auto row_at = [&](int i) { return min(static_cast<int>(blockIdx.y) * kThreadRows + i, splits.rows - 1); };
@@ -58,9 +57,8 @@ __global__ void gate_kernel(Rows projected, int vectors, Rows output) {
 
 void finish_splits(const Launch& launch, const Splits& splits, const Epilogue& epilogue) {
   const dim3 grid(ceil_div(splits.outputs / 2, kThreads), ceil_div(splits.rows, kThreadRows));
-  with_element(launch.dtype, [&]<class T>(T) {
-    start(launch, finish_splits_kernel<T>, grid, kThreads, 0, splits, epilogue);
-  });
+  with_element(launch.dtype,
+               [&]<class T>(T) { start(launch, finish_splits_kernel<T>, grid, kThreads, 0, splits, epilogue); });
 }
 
 void apply_gate(const Launch& launch, Rows projected, int width, Rows output) {

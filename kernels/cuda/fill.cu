@@ -28,7 +28,8 @@ __global__ void random_kernel(Rows output, int columns, std::uint64_t key, float
   }
 }
 
-__global__ void random_words_kernel(std::uint32_t* words, std::size_t count, std::uint64_t key, bool choose, uint2 choices) {
+__global__ void random_words_kernel(std::uint32_t* words, std::size_t count, std::uint64_t key, bool choose,
+                                    uint2 choices) {
   const std::size_t index = std::size_t{blockIdx.x} * kThreads + threadIdx.x;
   if (index >= count) return;
   const auto bits = static_cast<std::uint32_t>(random_bits(key, index));
@@ -68,7 +69,8 @@ void convert_rows(const Launch& launch, const void* source, DType source_dtype, 
 
 void fill_random(const Launch& launch, Rows output, int columns, std::uint64_t seed, float deviation) {
   with_element(launch.dtype, [&]<class T>(T) {
-    random_kernel<T><<<output.count, kThreads, 0, launch.stream>>>(output, columns, mix_bits(seed), deviation * sqrtf(3));
+    random_kernel<T>
+        <<<output.count, kThreads, 0, launch.stream>>>(output, columns, mix_bits(seed), deviation * sqrtf(3));
   });
 }
 

@@ -58,8 +58,8 @@ void dequantize(const Launch& launch, const Weights& weights, void* dense) {
 }
 
 void gather_columns(const Launch& launch, Rows input, const std::int32_t* source, Rows output) {
-  start(launch, gather_columns_kernel, dim3(input.count, output.stride / kRowAlignment), kRowAlignment, 0, input, source,
-        output);
+  start(launch, gather_columns_kernel, dim3(input.count, output.stride / kRowAlignment), kRowAlignment, 0, input,
+        source, output);
 }
 
 }  // namespace yoke::cuda

@@ -20,10 +20,12 @@ __device__ inline uint4 offset_codes(unsigned codes) {
   if constexpr (kIsHalf<T>) {
     // In 64 to 128 the next four bits count ones, which saves two shifts.
     constexpr unsigned k1024 = 0x64006400U, k64 = 0x54005400U;
-    return {pair(codes, kLow, k1024), pair(codes, kLow << 4, k64), pair(codes >> 8, kLow, k1024), pair(codes >> 8, kLow << 4, k64)};
+    return {pair(codes, kLow, k1024), pair(codes, kLow << 4, k64), pair(codes >> 8, kLow, k1024),
+            pair(codes >> 8, kLow << 4, k64)};
   } else {
     constexpr unsigned k128 = 0x43004300U;
-    return {pair(codes, kLow, k128), pair(codes >> 4, kLow, k128), pair(codes >> 8, kLow, k128), pair(codes >> 12, kLow, k128)};
+    return {pair(codes, kLow, k128), pair(codes >> 4, kLow, k128), pair(codes >> 8, kLow, k128),
+            pair(codes >> 12, kLow, k128)};
   }
 }
 
@@ -37,7 +39,8 @@ __device__ inline uint4 expand_codes(unsigned codes, unsigned group) {
     return bits_as<unsigned>(__hmul2(__hsub2(bits_as<PairOf<T>>(pair), zero), scale));
   };
   const uint4 pairs = offset_codes<T>(codes);
-  return {weights(pairs.x, even_zero), weights(pairs.y, odd_zero), weights(pairs.z, even_zero), weights(pairs.w, odd_zero)};
+  return {weights(pairs.x, even_zero), weights(pairs.y, odd_zero), weights(pairs.z, even_zero),
+          weights(pairs.w, odd_zero)};
 }
 
 // A lane's 32 columns of one row. They lie in one group.

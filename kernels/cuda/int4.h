@@ -1,6 +1,7 @@
 #pragma once
 // Int4 weights. A word holds eight codes, in the order 0 2 4 6 1 3 5 7 from its low bits, so that one mask yields two
-// neighbours. A group's word holds its scale, and above that its zero point plus a constant, both of the launch's dtype.
+// neighbours. A group's word holds its scale, and above that its zero point plus a constant, both of the launch's
+// dtype.
 #include <cstddef>
 
 #include "kernels/cuda/linear.h"

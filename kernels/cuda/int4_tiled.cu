@@ -43,8 +43,8 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks)
       const unsigned row = min(first_output + 8 * i, weights.rows - 1);
       copy_async(&stages[step % kStages].codes[i][threadIdx.x],
                  static_cast<const uint4*>(weights.values) + (row * (steps * 4) + column / 32));
-      copy_word_async(&stages[step % kStages].groups[i][threadIdx.x],
-                      weights.groups + (row * weights.group_count() + (column >> weights.group_shift)));
+      copy_cached_async(&stages[step % kStages].groups[i][threadIdx.x],
+                        weights.groups + (row * weights.group_count() + (column >> weights.group_shift)));
     }
   };
   const auto fetch_inputs = [&](unsigned step) {
@@ -53,7 +53,8 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks)
     for (int i = 0; i < kRowTiles && step < end; ++i) {
       const int row = i * 8 + threadIdx.x / 16;
       copy_async(&stages[step % kStages].inputs[row][vector % 4 * 4 + vector / 4],
-                 static_cast<const uint4*>(input.data) + (min(first_row + row, input.count - 1) * (input.stride / 8U) + step * 16 + vector));
+                 static_cast<const uint4*>(input.data) +
+                     (min(first_row + row, input.count - 1) * (input.stride / 8U) + step * 16 + vector));
     }
     close_copy_batch();
   };
@@ -81,9 +82,11 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks)
       for (int half = 0; half < 2; ++half) {
         const uint4 low = runs[2 * half].expand<T>(word), high = runs[2 * half + 1].expand<T>(word);
 #pragma unroll
-        for (int tile = 0; tile < kRowTiles; ++tile) mma<T>(sums[half][tile], {low.x, high.x, low.y, high.y}, columns[tile].x, columns[tile].y);
+        for (int tile = 0; tile < kRowTiles; ++tile)
+          mma<T>(sums[half][tile], {low.x, high.x, low.y, high.y}, columns[tile].x, columns[tile].y);
 #pragma unroll
-        for (int tile = 0; tile < kRowTiles; ++tile) mma<T>(sums[half][tile], {low.z, high.z, low.w, high.w}, columns[tile].z, columns[tile].w);
+        for (int tile = 0; tile < kRowTiles; ++tile)
+          mma<T>(sums[half][tile], {low.z, high.z, low.w, high.w}, columns[tile].z, columns[tile].w);
       }
     }
   }
@@ -91,7 +94,8 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks)
 
   const auto store = [&](int row, int column, float sum) {
     if (row >= input.count || column >= weights.rows) return;
-    if (weights.bias != nullptr && blockIdx.y == 0) sum += static_cast<float>(static_cast<const T*>(weights.bias)[column]);
+    if (weights.bias != nullptr && blockIdx.y == 0)
+      sum += static_cast<float>(static_cast<const T*>(weights.bias)[column]);
     partials[(blockIdx.y * input.count + row) * weights.rows + column] = sum;
   };
 #pragma unroll

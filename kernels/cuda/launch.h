@@ -3,7 +3,6 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
-#include <cstdlib>
 
 #include "kernels/dtype.h"
 
@@ -38,7 +37,5 @@ struct Splits {
   int rows;
   int outputs;
 };
-
-inline int knob(const char* name, int fallback) { const char* v = std::getenv(name); return v ? std::atoi(v) : fallback; }
 
 }  // namespace yoke::cuda

@@ -1,5 +1,6 @@
 // The skinny projection. A block computes a few pairs of outputs for every input row, with its warps splitting the
-// columns. Weights go from memory straight into tensor-core operands, the first of them before the previous kernel ends.
+// columns. Weights go from memory straight into tensor-core operands, the first of them before the previous kernel
+// ends.
 #include <algorithm>
 
 #include "kernels/cuda/epilogue.cuh"
@@ -13,7 +14,7 @@ constexpr int kPairs = 8 / Chunk::kSegments;
 
 // A block's input rows times its pairs.
 template <class Chunk>
-constexpr int kOutputs = Chunk::kTiles * kPairs<Chunk> * kPairs<Chunk>;
+constexpr int kOutputs = Chunk::kTiles* kPairs<Chunk>* kPairs<Chunk>;
 
 // Adds up the segments of one tile. sums: [input rows, pairs]
 template <int kSegments>
@@ -44,11 +45,12 @@ struct NormPart {
   float2 weight;
 
   __device__ void fetch(const SplitNorm& before, const SplitNorm& after, int stride, int row, int pair) {
-    if (before.squares != nullptr) copy_async(&squares, before.squares + row);
+    // Through L1, as every block reads the same address.
+    if (before.squares != nullptr) copy_cached_async<sizeof(Squares)>(&squares, before.squares + row);
     if (after.squares == nullptr) return;
     const auto fetch_element = [&](int column, float& old, float& factor) {
-      copy_word_async(&old, after.residual + row * stride + column);
-      copy_word_async(&factor, after.weight + min(column, after.hidden - 1));
+      copy_cached_async(&old, after.residual + row * stride + column);
+      copy_cached_async(&factor, after.weight + min(column, after.hidden - 1));
     };
     fetch_element(2 * pair, residual.x, weight.x);
     fetch_element(2 * pair + 1, residual.y, weight.y);
@@ -82,8 +84,10 @@ struct Norms {
 };
 
 template <class T, class Chunk>
-__global__ void __maxnreg__(Chunk::kRegisters) skinny_kernel(Weights weights, Rows input, Epilogue epilogue, Norms norms) {
-  __shared__ NormPart norm_parts[kOutputs<Chunk>];
+__global__ void __maxnreg__(Chunk::kRegisters)
+    skinny_kernel(Weights weights, Rows input, Epilogue epilogue, Norms norms) {
+  constexpr bool kTakesNorms = Chunk::kTiles == 1;
+  __shared__ NormPart norm_parts[kTakesNorms ? std::min(kMaxSplitNormRows * kPairs<Chunk>, kOutputs<Chunk>) : 1];
   extern __shared__ float2 warp_sums[];  // [warps, kOutputs]
   __shared__ PairTarget<T> targets[kOutputs<Chunk>];
   release_next_kernel();
@@ -99,7 +103,8 @@ __global__ void __maxnreg__(Chunk::kRegisters) skinny_kernel(Weights weights, Ro
   const int row = threadIdx.x / kPairs<Chunk>, pair = first_pair + threadIdx.x % kPairs<Chunk>;
   if (stores) targets[threadIdx.x] = PairTarget<T>::find(weights.bias, epilogue, row, pair);
   wait_for_previous_kernel();
-  if (stores) norm_parts[threadIdx.x].fetch(norms.before, norms.after, epilogue.output.stride, row, pair);
+  if (kTakesNorms && stores)
+    norm_parts[threadIdx.x].fetch(norms.before, norms.after, epilogue.output.stride, row, pair);
 
   if (column < weights.columns) chunk.load_inputs(weights, input, column);
   float4 sums[Chunk::kTiles] = {};
@@ -114,7 +119,8 @@ __global__ void __maxnreg__(Chunk::kRegisters) skinny_kernel(Weights weights, Ro
   chunk.finish(sums);
 #pragma unroll
   for (int tile = 0; tile < Chunk::kTiles; ++tile) {
-    save_tile<Chunk::kSegments>(sums[tile], warp_sums + warp * kOutputs<Chunk> + tile * kOutputs<Chunk> / Chunk::kTiles);
+    save_tile<Chunk::kSegments>(sums[tile],
+                                warp_sums + warp * kOutputs<Chunk> + tile * kOutputs<Chunk> / Chunk::kTiles);
   }
   __syncthreads();
 
@@ -124,22 +130,25 @@ __global__ void __maxnreg__(Chunk::kRegisters) skinny_kernel(Weights weights, Ro
   for (int from = 0; from < warps; ++from) total = total + warp_sums[from * kOutputs<Chunk> + threadIdx.x];
   close_copy_batch();
   finish_own_copy_batches<0>();
-  if (norms.before.squares != nullptr) total = norm_parts[threadIdx.x].end_norm(norms.before, total);
+  if (kTakesNorms && norms.before.squares != nullptr) total = norm_parts[threadIdx.x].end_norm(norms.before, total);
   total = total + targets[threadIdx.x].bias;
-  if (norms.after.squares != nullptr) {
-    total = norm_parts[threadIdx.x].template begin_norm<kPairs<Chunk>>(norms.after, epilogue.output.stride, row, pair, total);
+  if (kTakesNorms && norms.after.squares != nullptr) {
+    total = norm_parts[threadIdx.x].template begin_norm<kPairs<Chunk>>(norms.after, epilogue.output.stride, row, pair,
+                                                                       total);
   }
   targets[threadIdx.x].store(epilogue, total);
 }
 
 template <class T, class Chunk>
-void start_skinny(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue, const Norms& norms) {
+void start_skinny(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue,
+                  const Norms& norms) {
   const int blocks = weights.rows / 2 / kPairs<Chunk>;
   const int chunks = ceil_div(weights.columns, Chunk::kColumns);
   // With few blocks, it takes more warps in each to keep enough loads in flight.
   const int rounds = ceil_div(chunks, blocks < 2 * launch.multiprocessors ? 16 : Chunk::kWarps);
   const int warps = std::max(ceil_div(chunks, rounds), ceil_div(kOutputs<Chunk>, 32));
-  start(launch, skinny_kernel<T, Chunk>, blocks, warps * 32, warps * kOutputs<Chunk> * sizeof(float2), weights, input, epilogue, norms);
+  start(launch, skinny_kernel<T, Chunk>, blocks, warps * 32, warps * kOutputs<Chunk> * sizeof(float2), weights, input,
+        epilogue, norms);
 }
 
 template <class T>
@@ -156,8 +165,10 @@ auto choose_skinny(const Weights& weights, int rows) {
 }  // namespace
 
 void project_skinny(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue,
- const SplitNorm& before, const SplitNorm& after) {
-  with_element(launch.dtype, [&]<class T>(T) { choose_skinny<T>(weights, input.count)(launch, weights, input, epilogue, Norms{before, after}); });
+                    const SplitNorm& before, const SplitNorm& after) {
+  with_element(launch.dtype, [&]<class T>(T) {
+    choose_skinny<T>(weights, input.count)(launch, weights, input, epilogue, Norms{before, after});
+  });
 }
 
 }  // namespace yoke::cuda

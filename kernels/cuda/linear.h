@@ -27,7 +27,7 @@ struct alignas(16) Squares {
   unsigned long long fraction;  // NOLINT(google-runtime-int)
 };
 
-inline constexpr int kMaxSplitNormRows = 8;
+inline constexpr int kMaxSplitNormRows = 4;
 
 // RMSNorm with no kernel of its own. The projection before it adds to the residual, stores residual * weight as its
 // output and totals the squares. The projection after it divides its sums by the root. Only bfloat16 has the range.
@@ -61,27 +61,31 @@ struct Epilogue {
   // A thread never sees a whole head, and the heads must lie back to back.
   static constexpr bool can_rotate(const RopeArgs& rope) {
     const int size = rope.heads.head_dim;
-    return size >= kWeightRowAlignment && (size & (size - 1)) == 0 && rope.query_norm == nullptr && rope.key_norm == nullptr;
+    return size >= kWeightRowAlignment && (size & (size - 1)) == 0 && rope.query_norm == nullptr &&
+           rope.key_norm == nullptr;
   }
 };
 
-inline int max_skinny_rows(const Weights& weights) { static int dense = knob("K_SKINNY", 16), int4 = knob("K_SKINNY4", 8); return weights.is_int4() ? int4 : dense; }
+inline constexpr int kMaxSkinnyRows = 8;
+// Dense weights may bring this many, which pays on GPUs that lack project_batched().
+inline constexpr int kMaxDenseSkinnyRows = 16;
 
-// `before` is the norm that `input` still awaits. `after`, with a plain epilogue, is the one that this projection begins.
+// `before` is the norm that `input` still awaits. `after`, with a plain epilogue, is the one that this projection
+// begins.
 void project_skinny(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue,
                     const SplitNorm& before, const SplitNorm& after);
 
 // Above this, cuBLASLt is faster, even where int4 weights must be expanded for it first.
-inline int max_batched_rows(const Weights& weights) { static int dense = knob("K_BATCHED", 64); return weights.is_int4() ? 128 : dense; }
+constexpr int max_batched_rows(const Weights& weights) { return weights.is_int4() ? 128 : 64; }
 
 inline constexpr std::size_t kPartialSumBytes = std::size_t{32} << 20;
 
 // Needs Features::warpgroups. Either applies the epilogue and returns no splits, or leaves that to the caller.
 // scratch: kPartialSumBytes
-Splits project_batched(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue, float* scratch);
+Splits project_batched(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue,
+                       float* scratch);
 
 void finish_splits(const Launch& launch, const Splits& splits, const Epilogue& epilogue);
-void dump_stamps();
 
 // The gated epilogue, for projections made elsewhere. projected: [rows, 2 * width]
 void apply_gate(const Launch& launch, Rows projected, int width, Rows output);

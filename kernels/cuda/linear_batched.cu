@@ -1,9 +1,7 @@
 // The projection of a few dozen rows on Hopper. One block fills a multiprocessor, and takes a range of weight rows
-// through a stretch of the columns. A step is a tile of 64 weight rows in a window of 256 columns. One warp streams the
+// through a stretch of the columns. A step is a tile of 64 weight rows in a window of 256 columns. Two warps stream the
 // weights into shared memory, from before the previous kernel ends; one streams the inputs; two warpgroups multiply.
 #include <algorithm>
-#include <cstdio>
-#include <vector>
 
 #include "kernels/cuda/epilogue.cuh"
 #include "kernels/cuda/int4.cuh"
@@ -12,29 +10,9 @@
 namespace yoke::cuda {
 namespace {
 
-//DEBUG{
-struct Stamp { unsigned at[5]; };
-struct Debug { int no_x; Stamp* stamps; };
-__device__ void stamp(Stamp* s, int which) {
-  if (s == nullptr || threadIdx.x != 0) return;
-  unsigned t; asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t)::"memory");
-  s[blockIdx.z * gridDim.y + blockIdx.y].at[which] = t;
-}
-Stamp* g_stamps; int g_launches; dim3 g_blocks[5];
-Stamp* next_stamps(const Launch& launch, dim3 blocks) {
-  static const int on = knob("K_STAMP", 0);
-  cudaStreamCaptureStatus status; cudaStreamIsCapturing(launch.stream, &status);
-  if (!on || status == cudaStreamCaptureStatusNone) return nullptr;
-  if (!g_stamps) cudaMalloc(&g_stamps, sizeof(Stamp) * 256 * 5);
-  const int i = g_launches++ - 12;
-  if (i < 0 || i >= 5) return nullptr;
-  g_blocks[i] = blocks;
-  return g_stamps + i * 256;
-}
-//DEBUG}
-
 constexpr int kMultiplyingWarps = 8;
-constexpr int kThreads = (kMultiplyingWarps + 2) * 32;
+constexpr int kWeightWarps = 2;  // They take the steps in turn: one alone cannot issue int4 steps fast enough.
+constexpr int kThreads = (kMultiplyingWarps + kWeightWarps + 1) * 32;
 constexpr int kTilePairs = 32, kMaxTiles = 4;
 constexpr int kWindow = 256;
 
@@ -61,7 +39,6 @@ struct Work {
   int rows;
   Epilogue::Kind kind;  // Not rotated.
   Rows output;          // Split s stores input row r as row s * rows + r.
-  Debug debug;
 
   __device__ int first_pair() const { return blockIdx.z * division.block_pairs; }
   __device__ int end_pair() const { return min(first_pair() + division.block_pairs, weights.rows / 2); }
@@ -107,8 +84,8 @@ struct alignas(1024) Int4Tile {
     const std::uint32_t* low = weights.groups + work.pairing.first_row(first_pair + min(lane, pairs - 1)) * count;
     for (int i = 0; i < kRuns >> run_shift(weights); ++i) {
       const std::uint32_t* source = low + min(first + i, count - 1);
-      copy_word_async(&groups[i][lane / 8 * 16 + lane % 8], source);
-      copy_word_async(&groups[i][lane / 8 * 16 + lane % 8 + 8], source + work.pairing.distance * count);
+      copy_cached_async(&groups[i][lane / 8 * 16 + lane % 8], source);
+      copy_cached_async(&groups[i][lane / 8 * 16 + lane % 8 + 8], source + work.pairing.distance * count);
     }
     landed.arrive_after_copies();
   }
@@ -126,13 +103,16 @@ struct alignas(1024) Int4Tile {
         const int run = first + i;
         const uint4 low = strips[strip][0][0][g * 8 + (run ^ g)], high = strips[strip][1][0][g * 8 + (run ^ g)];
         const unsigned* group = &groups[run >> run_shift(weights)][strip * 16 + g];
-        const auto expand = [&](unsigned codes, int half) { return expand_codes<T>(codes >> shift, group[8 * half]).x; };
+        const auto expand = [&](unsigned codes, int half) {
+          return expand_codes<T>(codes >> shift, group[8 * half]).x;
+        };
         operands[i][0] = uint4{expand(low.x, 0), expand(high.x, 1), expand(low.y, 0), expand(high.y, 1)};
         operands[i][1] = uint4{expand(low.z, 0), expand(high.z, 1), expand(low.w, 0), expand(high.w, 1)};
       }
       begin_products();
 #pragma unroll
-      for (int i = 0; i < 2 * kBatch; ++i) multiply_by_transposed<T>(sums, operands[i / 2][i % 2], inputs.operand(0, 32 * first + 16 * i));
+      for (int i = 0; i < 2 * kBatch; ++i)
+        multiply_by_transposed<T>(sums, operands[i / 2][i % 2], inputs.operand(0, 32 * first + 16 * i));
       close_product_batch();
     }
   }
@@ -161,11 +141,13 @@ __device__ void for_each_window(const Work& work, Body body) {
 }
 
 template <class Tile, int kRows>
-__device__ void stream_weights(const Work& work, Shared<Tile, kRows>& shared) {
+__device__ void stream_weights(const Work& work, Shared<Tile, kRows>& shared, unsigned warp) {
+  static_assert(Tile::kSlots % kWeightWarps == 0, "a slot has one writer");
   unsigned step = 0;
   for_each_window(work, [&](int pass, int window) {
     for (int first = 0; first < work.pairs_from(pass); first += kTilePairs, ++step) {
-      if (step == Tile::kSlots) wait_for_previous_kernel();  // So that the bounded wait below does not span it.
+      if (step % kWeightWarps != warp) continue;
+      if (step == Tile::kSlots + warp) wait_for_previous_kernel();  // So that the bounded wait below does not span it.
       Barrier& landed = shared.tile_ring.claim(step);
       Tile& tile = shared.tiles[step % Tile::kSlots];
       const int pairs = min(kTilePairs, work.pairs_from(pass) - first);
@@ -189,7 +171,8 @@ __device__ void stream_inputs(const Work& work, Shared<Tile, kRows>& shared) {
   for_each_window(work, [&](int, int window) {
     Barrier& landed = shared.input_ring.claim(turn);
     landed.arrive_expecting(sizeof(shared.inputs[0]));
-    copy_box<false>(shared.inputs[turn++ % shared.kWindows], work.input_map, blockIdx.x * kRows, window * (kWindow / 64), landed);
+    copy_box<false>(shared.inputs[turn++ % shared.kWindows], work.input_map, blockIdx.x * kRows,
+                    window * (kWindow / 64), landed);
   });
 }
 
@@ -201,12 +184,14 @@ __device__ void store_strip(const Work& work, int first_pair, const float4 (&sum
   const float2 bias = biases != nullptr ? float2{biases[column], biases[column + work.pairing.distance]} : float2{};
   // `write` takes a row's first element and its pair of sums, and whether the row exists.
   const auto for_each_row = [&]<class Element>(Element, auto write) {
-    Element* first = static_cast<Element*>(work.output.data) + (blockIdx.y * work.rows + first_row) * work.output.stride + column;
+    Element* first =
+        static_cast<Element*>(work.output.data) + (blockIdx.y * work.rows + first_row) * work.output.stride + column;
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {
       const int row = i / 2 * 8 + i % 2;
       const float4 sum = sums[i / 2];
-      write(first + row * work.output.stride, bias + (i % 2 == 0 ? float2{sum.x, sum.z} : float2{sum.y, sum.w}), first_row + row < work.rows);
+      write(first + row * work.output.stride, bias + (i % 2 == 0 ? float2{sum.x, sum.z} : float2{sum.y, sum.w}),
+            first_row + row < work.rows);
     }
   };
   const auto write_both = []<class Element>(Element* to, float2 pair, bool exists) {
@@ -236,14 +221,14 @@ __device__ void multiply_tiles(const Work& work, Shared<Tile, kRows>& shared, in
     float4 sums[kMaxTiles / 2][kRows / 8] = {};
     for (int window = begin; window < end; ++window, ++turn) {
       shared.input_ring.wait(turn);
-      if (step == 0) stamp(work.debug.stamps, 2);
 #pragma unroll
       for (int tile = 0; tile < kMaxTiles; ++tile) {
         if (tile * kTilePairs >= pairs) break;
         shared.tile_ring.wait(step);
         if (tile % 2 == warp / 4) {
           pin(sums[tile / 2]);
-          shared.tiles[step % Tile::kSlots].multiply(work.weights, SharedTile<kRows>{shared.inputs[turn % shared.kWindows]}, sums[tile / 2]);
+          shared.tiles[step % Tile::kSlots].multiply(
+              work.weights, SharedTile<kRows>{shared.inputs[turn % shared.kWindows]}, sums[tile / 2]);
           finish_product_batches<0>();
           pin(sums[tile / 2]);
         }
@@ -251,14 +236,12 @@ __device__ void multiply_tiles(const Work& work, Shared<Tile, kRows>& shared, in
       }
       shared.input_ring.release(turn);
     }
-    stamp(work.debug.stamps, 3);
 #pragma unroll
     for (int i = 0; i < kMaxTiles / 2; ++i) {
       // A strip that does not exist was multiplied too, out of whatever its memory held.
       if (const int first = 2 * i * kTilePairs + 8 * warp; first < pairs) store_strip<T>(work, pass + first, sums[i]);
     }
   }
-  stamp(work.debug.stamps, 4);
 }
 
 #endif
@@ -268,7 +251,6 @@ __global__ void __maxnreg__(Tile::kRegisters) batched_kernel(const __grid_consta
 #if YOKE_WARPGROUPS
   extern __shared__ __align__(1024) uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<Tile, kRows>*>(memory);
-  stamp(work.debug.stamps, 0);
   if (threadIdx.x == 0) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&work.input_map));
     shared.tile_ring.initialize(Tile::kWriters, kMultiplyingWarps);
@@ -277,10 +259,9 @@ __global__ void __maxnreg__(Tile::kRegisters) batched_kernel(const __grid_consta
   }
   __syncthreads();
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  if (warp == kMultiplyingWarps) return stream_weights(work, shared);
+  if (warp > kMultiplyingWarps) return stream_weights(work, shared, warp - kMultiplyingWarps - 1);
   wait_for_previous_kernel();
   release_next_kernel();
-  stamp(work.debug.stamps, 1);
   if (warp < kMultiplyingWarps) {
     multiply_tiles<T>(work, shared, warp);
   } else if (threadIdx.x % 32 == 0) {
@@ -294,23 +275,25 @@ Division divide(const Launch& launch, const Weights& weights, int rows, int row_
   const int windows = ceil_div(weights.columns, kWindow), tile_rows = std::min(rows, 64);
   const int blocks = std::max(launch.multiprocessors / row_tiles, 1);
   const auto splits_that_fit = static_cast<int>(kPartialSumBytes / sizeof(float) / rows / weights.rows);
-  constexpr int kFinishBytes = 64 << 10;  // What a kernel more is worth.
-  static const int force = knob("K_SPLITS", 0);
+  // A kernel more is worth this many bytes, and a partial sum counts several times, as nothing overlaps with it.
+  constexpr int kFinishBytes = 64 << 10, kPartialSumWeight = 6;
   Division best{};
   std::int64_t least = INT64_MAX;
   for (int splits = 1; splits <= std::max(std::min({splits_that_fit, windows, blocks}), 1); ++splits) {
     const int pairs = round_up(ceil_div(weights.rows / 2, blocks / splits), 8);
     const int passes = ceil_div(pairs, kMaxTiles * kTilePairs);
-    const std::int64_t streamed = std::int64_t{2} * kWindow * ceil_div(windows, splits) * (2 * pairs + passes * tile_rows);
-    std::int64_t cost = streamed + (splits > 1 ? kFinishBytes + 6 * 2 * pairs * tile_rows * sizeof(float) : 0);
-    if (weights.rows < 10000 && splits == force) cost = 0;
+    const std::int64_t streamed =
+        std::int64_t{2} * kWindow * ceil_div(windows, splits) * (2 * pairs + passes * tile_rows);
+    const std::int64_t cost =
+        streamed + (splits > 1 ? kFinishBytes + kPartialSumWeight * 2 * pairs * tile_rows * sizeof(float) : 0);
     if (cost < least) least = cost, best = {pairs, round_up(ceil_div(pairs, passes), 8), splits};
   }
   return best;
 }
 
 template <class T, class Tile, int kRows>
-Splits start_batched(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue, float* scratch) {
+Splits start_batched(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue,
+                     float* scratch) {
   const int row_tiles = ceil_div(input.count, kRows);
   const Division division = divide(launch, weights, input.count, row_tiles);
   const bool finishes = division.splits == 1 && epilogue.kind != Epilogue::Kind::rotated;
@@ -325,37 +308,25 @@ Splits start_batched(const Launch& launch, const Weights& weights, Rows input, c
                   describe_tensor(input.data, {{{input.count, std::size_t{2} * input.stride, kRows},
                                                 {weights.columns / 64, 128, kWindow / 64},
                                                 {1, 128, 1}}}),
-                  weights, pairing, division, input.count, stored.kind, stored.output, Debug{0, next_stamps(launch, grid)}};
+                  weights,
+                  pairing,
+                  division,
+                  input.count,
+                  stored.kind,
+                  stored.output};
   start(launch, batched_kernel<T, Tile, kRows>, grid, kThreads, sizeof(Shared<Tile, kRows>), work);
   return {scratch, finishes ? 0 : division.splits, input.count, weights.rows};
 }
 
 }  // namespace
 
-void dump_stamps() {
-  if (!g_stamps) return;
-  unsigned zero = 0;
-  for (int i = 0; i < 5; ++i) {
-    std::vector<Stamp> s(g_blocks[i].y * g_blocks[i].z);
-    cudaMemcpy(s.data(), g_stamps + i * 256, s.size() * sizeof(Stamp), cudaMemcpyDeviceToHost);
-    if (i == 0) zero = s[0].at[1];
-    fprintf(stderr, "L%d %dx%-3d", i, g_blocks[i].y, g_blocks[i].z);
-    for (int f = 0; f < 5; ++f) {
-      std::vector<int> v;
-      for (auto& e : s) v.push_back(e.at[f] - zero);
-      std::sort(v.begin(), v.end());
-      fprintf(stderr, " |");
-      for (double q : {0., .5, 1.}) fprintf(stderr, " %5.1f", v[int(q * (v.size() - 1))] / 1e3);
-    }
-    fprintf(stderr, "\n");
-  }
-}
-
-Splits project_batched(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue, float* scratch) {
+Splits project_batched(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue,
+                       float* scratch) {
   return with_element(launch.dtype, [&]<class T>(T) {
     const bool few = input.count <= 32;
-    const auto start_chosen = weights.is_int4() ? (few ? start_batched<T, Int4Tile<T>, 32> : start_batched<T, Int4Tile<T>, 64>)
-                                                : (few ? start_batched<T, DenseTile<T>, 32> : start_batched<T, DenseTile<T>, 64>);
+    const auto start_chosen = weights.is_int4()
+                                  ? (few ? start_batched<T, Int4Tile<T>, 32> : start_batched<T, Int4Tile<T>, 64>)
+                                  : (few ? start_batched<T, DenseTile<T>, 32> : start_batched<T, DenseTile<T>, 64>);
     return start_chosen(launch, weights, input, epilogue, scratch);
   });
 }

@@ -60,11 +60,13 @@ class RowNorm {
     const Splits& splits = args_.splits;
     for (int first = 0; first < splits.count; first += kBatch) {
       for_each_vector([&](int i, int vector) {
-        const auto* column = reinterpret_cast<const float4*>(splits.sums + blockIdx.x * splits.outputs + min(vector * 8, splits.outputs - 8));
+        const auto* column = reinterpret_cast<const float4*>(splits.sums + blockIdx.x * splits.outputs +
+                                                             min(vector * 8, splits.outputs - 8));
         float4 parts[kBatch][2];
 #pragma unroll
         for (int j = 0; j < 2 * kBatch; ++j) {
-          parts[j / 2][j % 2] = __ldcg(column + min(first + j / 2, splits.count - 1) * (splits.rows * splits.outputs / 4) + j % 2);
+          parts[j / 2][j % 2] =
+              __ldcg(column + min(first + j / 2, splits.count - 1) * (splits.rows * splits.outputs / 4) + j % 2);
         }
 #pragma unroll
         for (int j = 0; j < kBatch; ++j) {

@@ -66,7 +66,10 @@ class Exchange {
 
   __device__ static uint4 load(const uint4* address) {
     ulonglong2 packets;
-    asm volatile("ld.relaxed.sys.global.v2.u64 {%0,%1}, [%2];" : "=l"(packets.x), "=l"(packets.y) : "l"(address) : "memory");
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0,%1}, [%2];"
+                 : "=l"(packets.x), "=l"(packets.y)
+                 : "l"(address)
+                 : "memory");
     return bits_as<uint4>(packets);
   }
 
@@ -76,7 +79,8 @@ class Exchange {
 };
 
 template <class T, int kVectors>
-__global__ void __launch_bounds__(kMaxNormThreads) peer_norm_kernel(const __grid_constant__ Peers peers, NormArgs args) {
+__global__ void __launch_bounds__(kMaxNormThreads)
+    peer_norm_kernel(const __grid_constant__ Peers peers, NormArgs args) {
   if (!peers.share_a_gpu) release_next_kernel();
   RowNorm<T, kVectors> row(args);
   wait_for_previous_kernel();
@@ -124,8 +128,8 @@ void peer_add_and_normalize(const Launch& launch, const Peers& peers, const Norm
 void peer_all_gather(const Launch& launch, const Peers& peers, void* all, std::size_t bytes) {
   const auto vectors = static_cast<int>(bytes / 16);
   const int block_vectors = round_up(ceil_div(vectors, peers.channels()), kGatherThreads);
-  start(launch, peer_gather_kernel, ceil_div(vectors, block_vectors), kGatherThreads, 0, peers, static_cast<uint4*>(all),
-        vectors, block_vectors);
+  start(launch, peer_gather_kernel, ceil_div(vectors, block_vectors), kGatherThreads, 0, peers,
+        static_cast<uint4*>(all), vectors, block_vectors);
 }
 
 }  // namespace yoke::cuda

@@ -14,7 +14,9 @@ inline constexpr int kMaxPeers = 8;
 inline constexpr int kPeerChannels = 64;
 inline constexpr int kPeerSlotVectors = kMaxHidden / 8;  // Of 16 value bytes.
 
-constexpr std::size_t peer_inbox_bytes(int ranks) { return std::size_t{2} * ranks * kPeerChannels * kPeerSlotVectors * 32; }
+constexpr std::size_t peer_inbox_bytes(int ranks) {
+  return std::size_t{2} * ranks * kPeerChannels * kPeerSlotVectors * 32;
+}
 
 // Device memory, zero at first.
 struct PeerState {
@@ -27,7 +29,8 @@ struct Peers {
   int rank;
   int size;
   PeerState* state;
-  // Mapped host memory, sticky. An expired wait writes 1 + the rank that it waited for. Any non-zero value ends all waits.
+  // Mapped host memory, sticky. An expired wait writes 1 + the rank that it waited for. Any non-zero value ends all
+  // waits.
   volatile std::int32_t* failure;
   std::uint64_t timeout_nanoseconds;
   // Waiting blocks could then keep the awaited rank off the card for ever: they must be few, and the kernel after
@@ -35,7 +38,9 @@ struct Peers {
   bool share_a_gpu;
 
   [[nodiscard]] constexpr int channels() const { return share_a_gpu ? 8 : kPeerChannels; }
-  [[nodiscard]] constexpr std::size_t max_gather_bytes() const { return std::size_t{16} * channels() * kPeerSlotVectors; }
+  [[nodiscard]] constexpr std::size_t max_gather_bytes() const {
+    return std::size_t{16} * channels() * kPeerSlotVectors;
+  }
 };
 
 // add_and_normalize() of the sum of all ranks' updates, added in rank order. At most channels() rows.

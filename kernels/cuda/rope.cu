@@ -14,7 +14,8 @@ struct alignas(sizeof(T) * kWidth) Run {
 
 // `lanes` neighbours share a head, and each takes kRuns runs of kWidth pairs. A block's heads share one row's angles.
 template <class T, int kWidth, int kRuns>
-__global__ void __launch_bounds__(kWarps * 32) rope_kernel(Rows projected, int keys, int values, RopeArgs rope, int lanes) {
+__global__ void __launch_bounds__(kWarps * 32)
+    rope_kernel(Rows projected, int keys, int values, RopeArgs rope, int lanes) {
   __shared__ float2 rotations[kMaxHeadDim / 2];
   release_next_kernel();
   const int row = blockIdx.x;

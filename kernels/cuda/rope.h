@@ -19,7 +19,8 @@ struct RopeArgs {
   void* cache;  // [pages, kv_heads, 2, kPageTokens, head_dim]
 };
 
-// A row of `projected` holds the query heads from column 0, the key heads from `keys` and the value heads from `values`.
+// A row of `projected` holds the query heads from column 0, the key heads from `keys` and the value heads from
+// `values`.
 void apply_rope(const Launch& launch, Rows projected, int keys, int values, const RopeArgs& rope);
 
 }  // namespace yoke::cuda

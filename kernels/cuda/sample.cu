@@ -32,10 +32,13 @@ struct Survey {
   __device__ Survey operator+(const Survey& other) const {
     const bool theirs = other.top.beats(top);
     const float fade = __expf(-fabsf(top.score - other.top.score));
-    return {theirs ? other.top : top, fminf(bottom, other.bottom), theirs ? total * fade + other.total : total + other.total * fade};
+    return {theirs ? other.top : top, fminf(bottom, other.bottom),
+            theirs ? total * fade + other.total : total + other.total * fade};
   }
   // NaN or +inf makes the total NaN.
-  __device__ static Survey of(int token, float logit) { return logit == -INFINITY ? Survey{} : Survey{{logit, token}, logit, 1 + 0 * logit}; }
+  __device__ static Survey of(int token, float logit) {
+    return logit == -INFINITY ? Survey{} : Survey{{logit, token}, logit, 1 + 0 * logit};
+  }
 };
 
 // Ranks a logit by its distance below the top, as an integer: evenly spread, so histograms see little contention.
@@ -44,7 +47,9 @@ struct Cut {
   float keys_per_logit;
   unsigned last_key;
 
-  __device__ unsigned key(float logit) const { return __float2uint_rz(__fmul_rn(__fsub_rn(top, logit), keys_per_logit)); }
+  __device__ unsigned key(float logit) const {
+    return __float2uint_rz(__fmul_rn(__fsub_rn(top, logit), keys_per_logit));
+  }
 };
 
 struct Scratch {
@@ -252,7 +257,9 @@ __global__ void __launch_bounds__(kCutThreads) cut_kernel(const __grid_constant_
     const float scale = fminf(1.44269504F / request.temperature, FLT_MAX);
     cut.last_key = select_key(
         row, cut, [&](float logit) { return __float2uint_rn(fast_exp2((logit - cut.top) * scale) * 0x1p31F); },
-        [&](std::uint64_t total) { return static_cast<std::uint64_t>(ceil(static_cast<double>(total) * request.top_p)); });
+        [&](std::uint64_t total) {
+          return static_cast<std::uint64_t>(ceil(static_cast<double>(total) * request.top_p));
+        });
   }
   if (request.min_p > 0) cut.last_key = min(cut.last_key, cut.key(cut.top + request.temperature * logf(request.min_p)));
   if (threadIdx.x == 0) row.scratch.cut = cut;

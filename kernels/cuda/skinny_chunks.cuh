@@ -2,9 +2,9 @@
 // A chunk is what one warp of the skinny projection holds in registers: 4 KiB or less of weights, and their inputs.
 //
 // The tensor cores take 16 weight rows and 8 input rows. With fewer input rows the spare ones serve as kSegments
-// stretches of the columns instead: with g = lane / 4, a lane loads pair g / kSegments and input row g / kSegments, both
-// in segment g % kSegments. Blocks then have fewer weight rows and are more, which spreads them evenly over the card.
-// Only the sums whose two segments match mean anything.
+// stretches of the columns instead: with g = lane / 4, a lane loads pair g / kSegments and input row g / kSegments,
+// both in segment g % kSegments. Blocks then have fewer weight rows and are more, which spreads them evenly over the
+// card. Only the sums whose two segments match mean anything.
 #include "kernels/cuda/int4.cuh"
 
 namespace yoke::cuda {
@@ -48,7 +48,8 @@ struct DenseChunk {
 #pragma unroll
     for (int i = 0; i < 4 * kTiles; ++i) {
       const int tile = i % kTiles, quarter = i / kTiles;
-      if (has_quarter(weights, column, quarter)) mma_vectors<T>(sums[tile], low[quarter], high[quarter], input[tile][quarter]);
+      if (has_quarter(weights, column, quarter))
+        mma_vectors<T>(sums[tile], low[quarter], high[quarter], input[tile][quarter]);
     }
   }
 
@@ -85,7 +86,8 @@ struct Int4Chunk {
   __device__ void multiply(const Weights&, int, float4 (&sums)[1]) {
 #pragma unroll
     for (int i = 0; i < 4 * kRuns; ++i) {
-      mma_vectors<T>(sums[0], low[i / 4].template expand<T>(i % 4), high[i / 4].template expand<T>(i % 4), input[i / 4][i % 4]);
+      mma_vectors<T>(sums[0], low[i / 4].template expand<T>(i % 4), high[i / 4].template expand<T>(i % 4),
+                     input[i / 4][i % 4]);
     }
   }
 
@@ -137,7 +139,8 @@ struct RawInt4Chunk {
       float4 run{};
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
-        mma_vectors<T>(run, offset_codes<T>(word_of(low[i], word)), offset_codes<T>(word_of(high[i], word)), input[word]);
+        mma_vectors<T>(run, offset_codes<T>(word_of(low[i], word)), offset_codes<T>(word_of(high[i], word)),
+                       input[word]);
       }
       if (threadIdx.x % 4 == i) add(run, low_scale_and_zero.x, high_scale_and_zero.x);
     }

@@ -35,13 +35,17 @@ struct alignas(8) Barrier {
 
 #if YOKE_WARPGROUPS
   __device__ unsigned address() const { return shared_address(&state); }
-  __device__ void initialize(int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory"); }
+  __device__ void initialize(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
   __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
-  // Once this thread's copy_word_async() calls have landed.
-  __device__ void arrive_after_copies() { asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory"); }
+  // Once this thread's copy_cached_async() calls have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
 
   // Only this block's own work is ever awaited, so a wait this long is a fault.
   __device__ void wait(unsigned phase) const {
@@ -87,12 +91,15 @@ template <bool kReadOnce>
 __device__ inline void copy_box(void* shared, const CUtensorMap& map, int first, int second, Barrier& landed) {
   if constexpr (kReadOnce) {
     asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2,%3,%4,%2}], [%5], %6;"
-        ::"r"(shared_address(shared)), "l"(&map), "r"(0), "r"(first), "r"(second), "r"(landed.address()), "l"(evict_first())
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, "
+        "{%2,%3,%4,%2}], [%5], %6;" ::"r"(shared_address(shared)),
+        "l"(&map), "r"(0), "r"(first), "r"(second), "r"(landed.address()), "l"(evict_first())
         : "memory");
   } else {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2,%3,%4,%2}], [%5];"
-        ::"r"(shared_address(shared)), "l"(&map), "r"(0), "r"(first), "r"(second), "r"(landed.address())
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2,%3,%4,%2}], "
+        "[%5];" ::"r"(shared_address(shared)),
+        "l"(&map), "r"(0), "r"(first), "r"(second), "r"(landed.address())
         : "memory");
   }
 }

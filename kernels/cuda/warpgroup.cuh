@@ -56,7 +56,8 @@ __device__ inline void finish_product_batches() {
 template <int kCount>
 __device__ inline void pin(float4 (&sums)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i].x), "+f"(sums[i].y), "+f"(sums[i].z), "+f"(sums[i].w)::"memory");
+  for (int i = 0; i < kCount; ++i)
+    asm volatile("" : "+f"(sums[i].x), "+f"(sums[i].y), "+f"(sums[i].z), "+f"(sums[i].w)::"memory");
 }
 
 #define YOKE_SUMS(i) "+f"(c[i].x), "+f"(c[i].y), "+f"(c[i].z), "+f"(c[i].w)
@@ -64,10 +65,10 @@ __device__ inline void pin(float4 (&sums)[kCount]) {
 #define YOKE_SUMS_32 YOKE_SUMS_16, YOKE_SUMS(4), YOKE_SUMS(5), YOKE_SUMS(6), YOKE_SUMS(7)
 #define YOKE_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define YOKE_NAMES_32 YOKE_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define YOKE_PRODUCT(shape, operands, ...)                                                         \
-  if constexpr (kIsHalf<T>) {                                                                      \
-    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands : __VA_ARGS__);    \
-  } else {                                                                                         \
+#define YOKE_PRODUCT(shape, operands, ...)                                                        \
+  if constexpr (kIsHalf<T>) {                                                                     \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands : __VA_ARGS__);   \
+  } else {                                                                                        \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " operands : __VA_ARGS__); \
   }
 
@@ -75,10 +76,12 @@ __device__ inline void pin(float4 (&sums)[kCount]) {
 template <class T, bool kAccumulate = true, int kCount>
 __device__ inline void multiply_by_transposed(float4 (&c)[kCount], std::uint64_t a, std::uint64_t b) {
   if constexpr (kCount == 4) {
-    YOKE_PRODUCT("m64n32k16", "{" YOKE_NAMES_16 "}, %16, %17, %18, 1, 1, 0, 0;", YOKE_SUMS_16 : "l"(a), "l"(b), "n"(int{kAccumulate}))
+    YOKE_PRODUCT("m64n32k16", "{" YOKE_NAMES_16 "}, %16, %17, %18, 1, 1, 0, 0;", YOKE_SUMS_16
+                 : "l"(a), "l"(b), "n"(int{kAccumulate}))
   } else {
     static_assert(kCount == 8);
-    YOKE_PRODUCT("m64n64k16", "{" YOKE_NAMES_32 "}, %32, %33, %34, 1, 1, 0, 0;", YOKE_SUMS_32 : "l"(a), "l"(b), "n"(int{kAccumulate}))
+    YOKE_PRODUCT("m64n64k16", "{" YOKE_NAMES_32 "}, %32, %33, %34, 1, 1, 0, 0;", YOKE_SUMS_32
+                 : "l"(a), "l"(b), "n"(int{kAccumulate}))
   }
 }
 
@@ -86,17 +89,19 @@ __device__ inline void multiply_by_transposed(float4 (&c)[kCount], std::uint64_t
 template <class T, int kCount>
 __device__ inline void multiply_by_transposed(float4 (&c)[kCount], uint4 a, std::uint64_t b) {
   if constexpr (kCount == 4) {
-    YOKE_PRODUCT("m64n32k16", "{" YOKE_NAMES_16 "}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;", YOKE_SUMS_16 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+    YOKE_PRODUCT("m64n32k16", "{" YOKE_NAMES_16 "}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;", YOKE_SUMS_16
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
   } else {
-    YOKE_PRODUCT("m64n64k16", "{" YOKE_NAMES_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;", YOKE_SUMS_32 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+    YOKE_PRODUCT("m64n64k16", "{" YOKE_NAMES_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;", YOKE_SUMS_32
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
   }
 }
 
 // c[64, 64] += a[64, 16] * b[16, 64], with `a` in registers as for mma().
 template <class T>
 __device__ inline void multiply(float4 (&c)[8], uint4 a, std::uint64_t b) {
-  YOKE_PRODUCT("m64n64k16", "{" YOKE_NAMES_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;",
-               YOKE_SUMS_32 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+  YOKE_PRODUCT("m64n64k16", "{" YOKE_NAMES_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;", YOKE_SUMS_32
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
 }
 
 #endif

@@ -43,7 +43,7 @@ struct Norm {
   Tensor residual;      // [rows, hidden] float32, the same on every tensor rank
   const float* weight;  // [hidden]
   float epsilon;
-  Tensor normed;  // [rows, hidden]
+  Tensor normed;  // [rows, hidden]. Within a step only the operations below may read it: they may do part of the norm.
 };
 
 // RoPE turns elements i and i + head_dim / 2 by position * frequencies[i], and multiplies both by `scale`.
@@ -110,7 +110,8 @@ class Backend {
   virtual void embed(const Matrix& table, const Norm& norm) = 0;
   // residual = what the previous stage sent; then the norm.
   virtual void receive_from_previous_stage(const Norm& norm) = 0;
-  // weights: three parts, for queries, keys and values. Rotates, writes queries [rows, query_heads * head_dim] and caches the rest.
+  // weights: three parts, for queries, keys and values. Rotates, writes queries [rows, query_heads * head_dim] and
+  // caches the rest.
   virtual void project_qkv(const Matrix& weights, Tensor input, const Rotary& rotary, Tensor queries,
                            KvCache cache) = 0;
   // Causal attention, scaled by head_dim^-0.5. A token sees its last `window` positions, itself included; 0 is all.

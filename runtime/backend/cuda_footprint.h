@@ -14,8 +14,9 @@ inline constexpr std::size_t kDequantizedBytes = std::size_t{128} << 20;
 // Elements in a row of the widest projection that is stored before use.
 constexpr int widest_projection(const LocalShape& shape) {
   const int head_dim = shape.heads.head_dim;
-  return std::max({2 * padded_width(shape.ffn), padded_width(shape.hidden),
-                   padded_width(shape.heads.query_heads * head_dim) + 2 * padded_width(shape.heads.kv_heads * head_dim)});
+  return std::max(
+      {2 * padded_width(shape.ffn), padded_width(shape.hidden),
+       padded_width(shape.heads.query_heads * head_dim) + 2 * padded_width(shape.heads.kv_heads * head_dim)});
 }
 
 // What Backend::prepare() and the first int4 matrix take, with an allowance for the small buffers.

@@ -38,7 +38,8 @@ void take_buffer(CUcontext /*context*/, std::uint32_t /*stream*/, std::uint8_t* 
   const std::scoped_lock lock(kernels_mutex);
   for (CUpti_Activity* record = nullptr; cuptiActivityGetNextRecord(buffer, used, &record) == CUPTI_SUCCESS;) {
     const auto& kernel = *reinterpret_cast<CUpti_ActivityKernel9*>(record);
-    kernels.push_back({kernel.start, kernel.end, kernel.name, kernel.gridX * kernel.gridY * kernel.gridZ, kernel.graphId});
+    kernels.push_back(
+        {kernel.start, kernel.end, kernel.name, kernel.gridX * kernel.gridY * kernel.gridZ, kernel.graphId});
   }
   delete[] buffer;
 }
@@ -79,8 +80,8 @@ void report() {
   std::fputs("graph  calls  median us  started early by  kernel\n", stderr);
   for (const auto& [first, site] : in_order) {
     if (site->charged.size() < 16) continue;
-    std::fprintf(stderr, "%5u %6zu %10.2f %10.2f  %s\n", kernels[first].graph, site->charged.size(), median(site->charged),
-                 median(site->lead), label(kernels[first]).c_str());
+    std::fprintf(stderr, "%5u %6zu %10.2f %10.2f  %s\n", kernels[first].graph, site->charged.size(),
+                 median(site->charged), median(site->lead), label(kernels[first]).c_str());
   }
 }
 

@@ -46,15 +46,18 @@ void delay_a_rank(Job& job) {
   constexpr int kHidden = 128;
   constexpr int kVocabulary = 64;
   Unwatched unwatched;
-  const auto backend = make_cuda_backend(
-      job.mesh(), unwatched, {.device = choose_gpu(job), .peer_all_reduce = true, .peer_timeout = std::chrono::seconds(1)});
+  const auto backend =
+      make_cuda_backend(job.mesh(), unwatched,
+                        {.device = choose_gpu(job), .peer_all_reduce = true, .peer_timeout = std::chrono::seconds(1)});
   backend->prepare({DType::bfloat16, kHidden, {1, 1, 64, 1, 0}, kHidden, kVocabulary, {1, 1, kPageTokens}});
   const auto table = backend->load_matrix({{kVocabulary / 2, kHidden, RandomSource{1, 1}}}, {});
   backend->finish_loading();
   const Buffer residual = backend->allocate_zeroed(kHidden * sizeof(float));
   const Buffer weight = backend->allocate_zeroed(kHidden * sizeof(float));
   const Buffer normed = backend->allocate_zeroed(kHidden * sizeof(float));
-  const Norm norm{{residual.get(), DType::float32, 1, kHidden}, static_cast<const float*>(weight.get()), 1e-5F,
+  const Norm norm{{residual.get(), DType::float32, 1, kHidden},
+                  static_cast<const float*>(weight.get()),
+                  1e-5F,
                   {normed.get(), DType::bfloat16, 1, kHidden}};
   try {
     for (int step = 1; step <= 2; ++step) {

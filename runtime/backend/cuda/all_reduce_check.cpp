@@ -49,8 +49,13 @@ AllReduceTiming Collectives::check_path(Communicator& communicator, bool through
   const auto queue_burst = [&] {
     for (std::size_t at = 0; at < elements; at += kMessageElements) {
       if (through_peers) {
-        reduce_and_normalize(
-            {messages + at, false, peer_sums + at, norm_weight, kMessageElements, 1, {normed + at, 1, kMessageElements}});
+        reduce_and_normalize({messages + at,
+                              false,
+                              peer_sums + at,
+                              norm_weight,
+                              kMessageElements,
+                              1,
+                              {normed + at, 1, kMessageElements}});
       } else {
         communicator.all_reduce(messages + at, kMessageElements, DType::bfloat16, stream_.handle());
       }

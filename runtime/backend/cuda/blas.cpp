@@ -9,7 +9,8 @@ namespace yoke::cuda {
 namespace {
 
 void check_blas(cublasStatus_t status) {
-  if (status != CUBLAS_STATUS_SUCCESS) throw RunError(fmt::format("cuBLASLt failed: {}", cublasLtGetStatusString(status)));
+  if (status != CUBLAS_STATUS_SUCCESS)
+    throw RunError(fmt::format("cuBLASLt failed: {}", cublasLtGetStatusString(status)));
 }
 
 // cuBLASLt is column-major, so it sees each of our rows as a column.
@@ -70,8 +71,8 @@ void Blas::project(const Launch& launch, const Weights& weights, Rows input, Row
   if (found == 0) check_blas(CUBLAS_STATUS_NOT_SUPPORTED);
   const float one = 1;
   const float zero = 0;
-  check_blas(cublasLtMatmul(handle_.get(), product.get(), &one, weights.values, left.get(), input.data, right.get(), &zero,
-                            output.data, result.get(), output.data, result.get(), &choice.algo, workspace_.get(),
+  check_blas(cublasLtMatmul(handle_.get(), product.get(), &one, weights.values, left.get(), input.data, right.get(),
+                            &zero, output.data, result.get(), output.data, result.get(), &choice.algo, workspace_.get(),
                             kBlasWorkspaceBytes, launch.stream));
 }
 

@@ -28,7 +28,8 @@ namespace {
 // Whether the call has finished.
 bool check_nccl(ncclResult_t status, std::string_view action) {
   if (status == ncclSuccess || status == ncclInProgress) return status == ncclSuccess;
-  throw RunError(fmt::format("NCCL failed while {}: {}. {}", action, ncclGetErrorString(status), ncclGetLastError(nullptr)));
+  throw RunError(
+      fmt::format("NCCL failed while {}: {}. {}", action, ncclGetErrorString(status), ncclGetLastError(nullptr)));
 }
 
 bool is_idle(ncclComm_t handle, std::string_view action) {

@@ -115,10 +115,12 @@ class CudaBackend final : public Backend {
   }
 
   void prepare(const LocalShape& shape) override {
-    if (shape.dtype == DType::float32) throw InputError("float32 runs on the CPU only: use --dtype bfloat16 or float16");
+    if (shape.dtype == DType::float32)
+      throw InputError("float32 runs on the CPU only: use --dtype bfloat16 or float16");
     if (shape.hidden > kMaxHidden || shape.heads.head_dim > kMaxHeadDim) {
-      throw InputError(fmt::format("the CUDA kernels take a hidden_size up to {} and a head_dim up to {}, not {} and {}",
-                                   kMaxHidden, kMaxHeadDim, shape.hidden, shape.heads.head_dim));
+      throw InputError(
+          fmt::format("the CUDA kernels take a hidden_size up to {} and a head_dim up to {}, not {} and {}", kMaxHidden,
+                      kMaxHeadDim, shape.hidden, shape.heads.head_dim));
     }
     const Phase phase(device_, "prepare");
     stream_->set_dtype(shape.dtype);
@@ -204,9 +206,11 @@ class CudaBackend final : public Backend {
     const Weights& weights = on_device(table).blocks.at(0).weights;
     const Rows update{work_->projector.scratch(), step_.rows, norm.normed.stride()};
     // A table's padding rows are zero, like the rows of tokens that other ranks own.
-    cuda::embed(stream_->launch(), {step_.row_infos, static_cast<const std::int32_t*>(work_->drawn_tokens.get()),
+    cuda::embed(stream_->launch(), {step_.row_infos,
+                                    static_cast<const std::int32_t*>(work_->drawn_tokens.get()),
                                     {const_cast<void*>(weights.values), weights.rows, weights.columns},
-                                    mesh_.tensor.rank() * shard(), update});
+                                    mesh_.tensor.rank() * shard(),
+                                    update});
     collectives_->reduce_and_normalize(norm_args(norm, update.data, false));
   }
 
@@ -217,8 +221,8 @@ class CudaBackend final : public Backend {
 
   void project_qkv(const Matrix& weights, Tensor input, const Rotary& rotary, Tensor queries, KvCache cache) override {
     work_->projector.project_qkv(on_device(weights), step_rows(input),
-                                 {step_.row_infos, work_->shape.heads, rotary.frequencies, rotary.scale, rotary.query_norm,
-                                  rotary.key_norm, rotary.epsilon, step_rows(queries), cache.data});
+                                 {step_.row_infos, work_->shape.heads, rotary.frequencies, rotary.scale,
+                                  rotary.query_norm, rotary.key_norm, rotary.epsilon, step_rows(queries), cache.data});
   }
 
   void attend(Tensor queries, KvCache cache, int window, Tensor output) override {
@@ -230,9 +234,10 @@ class CudaBackend final : public Backend {
       return;
     }
     if (step_.decode_parts > 0) {
-      attend_decode(stream_->launch(), args,
-                    {step_.parts, step_.decode_parts, static_cast<float*>(work_->attention_partials.get()),
-                     static_cast<unsigned*>(work_->attention_arrivals.get())});
+      attend_decode(
+          stream_->launch(), args,
+          {step_.parts, step_.decode_parts, step_.decode_warps, static_cast<float*>(work_->attention_partials.get()),
+           static_cast<unsigned*>(work_->attention_arrivals.get())});
     }
     if (step_.prefill_tiles > 0) attend_prefill(stream_->launch(), args, step_.tiles, step_.prefill_tiles);
   }
@@ -245,10 +250,13 @@ class CudaBackend final : public Backend {
     const NormArgs args = norm_args(norm, nullptr, true);
     const bool alone = mesh_.tensor.size() == 1;
     if (alone && work_->projector.try_split_norm(on_device(weights), step_rows(input), args)) return;
-    collectives_->reduce_and_normalize(work_->projector.project_update(on_device(weights), step_rows(input), alone, args));
+    collectives_->reduce_and_normalize(
+        work_->projector.project_update(on_device(weights), step_rows(input), alone, args));
   }
 
-  void send_to_next_stage(Tensor residual) override { collectives_->send_to_next_stage(residual.data, step_bytes(residual)); }
+  void send_to_next_stage(Tensor residual) override {
+    collectives_->send_to_next_stage(residual.data, step_bytes(residual));
+  }
 
   void sample(const Matrix& head, Tensor normed) override {
     samples_ = true;
@@ -259,7 +267,8 @@ class CudaBackend final : public Backend {
     gather_requested_rows(stream_->launch(), step_.sample_requests, step_rows(normed), requested);
     auto* logits = static_cast<float*>(work.logits.get());
     const std::size_t rank_logits = static_cast<std::size_t>(step_.requests) * work.logit_stride;
-    work.projector.project_logits(on_device(head), requested, logits + mesh_.tensor.rank() * rank_logits, work.logit_stride);
+    work.projector.project_logits(on_device(head), requested, logits + mesh_.tensor.rank() * rank_logits,
+                                  work.logit_stride);
     collectives_->all_gather(logits, rank_logits * sizeof(float));
     cuda::sample(stream_->launch(),
                  {step_.header, step_.sample_requests, step_.requests, logits, work.logit_stride, shard(),
@@ -269,7 +278,6 @@ class CudaBackend final : public Backend {
 
   void close() override {
     const Phase phase(device_, "teardown");
-    dump_stamps();
     uploads_.reset();
     collectives_->close([this] { graphs_.clear(); });
     ended_ = true;
@@ -290,8 +298,13 @@ class CudaBackend final : public Backend {
     return tensor.bytes();
   }
   [[nodiscard]] NormArgs norm_args(const Norm& norm, void* update, bool accumulate) const {
-    return {update,       accumulate,           static_cast<float*>(norm.residual.data), norm.weight, norm.normed.columns,
-            norm.epsilon, step_rows(norm.normed)};
+    return {update,
+            accumulate,
+            static_cast<float*>(norm.residual.data),
+            norm.weight,
+            norm.normed.columns,
+            norm.epsilon,
+            step_rows(norm.normed)};
   }
 
   Mesh mesh_;

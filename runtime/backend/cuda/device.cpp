@@ -18,9 +18,10 @@ void require_usable_driver() {
   if (driver == 0) throw RunError("no NVIDIA driver was found: install one, or pass --device cpu");
   // Within one major version, a newer runtime works on an older driver.
   if (driver / 1000 < CUDART_VERSION / 1000) {
-    throw RunError(fmt::format(
-        "the NVIDIA driver supports CUDA {}, but this build needs CUDA {}: update the driver, or rebuild with a {}.x toolkit",
-        dotted(driver), dotted(CUDART_VERSION), driver / 1000));
+    throw RunError(
+        fmt::format("the NVIDIA driver supports CUDA {}, but this build needs CUDA {}: update the driver, or rebuild "
+                    "with a {}.x toolkit",
+                    dotted(driver), dotted(CUDART_VERSION), driver / 1000));
   }
 }
 
@@ -29,7 +30,8 @@ void require_usable_driver() {
 void check(cudaError_t status, std::string_view action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
-  throw RunError(fmt::format("CUDA failed while {}: {} ({})", action, cudaGetErrorString(status), cudaGetErrorName(status)));
+  throw RunError(
+      fmt::format("CUDA failed while {}: {} ({})", action, cudaGetErrorString(status), cudaGetErrorName(status)));
 }
 
 StreamHandle make_stream() {
@@ -69,7 +71,8 @@ struct Device::Driver {
 
   decltype(cuDeviceGet)* get_device = find<decltype(cuDeviceGet)>("cuDeviceGet");
   decltype(cuDevicePrimaryCtxRetain)* retain = find<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain");
-  decltype(cuDevicePrimaryCtxRelease)* release = find<decltype(cuDevicePrimaryCtxRelease)>("cuDevicePrimaryCtxRelease_v2");
+  decltype(cuDevicePrimaryCtxRelease)* release =
+      find<decltype(cuDevicePrimaryCtxRelease)>("cuDevicePrimaryCtxRelease_v2");
   decltype(cuCtxPushCurrent)* push = find<decltype(cuCtxPushCurrent)>("cuCtxPushCurrent_v2");
   decltype(cuCtxPopCurrent)* pop = find<decltype(cuCtxPopCurrent)>("cuCtxPopCurrent_v2");
 };
@@ -78,8 +81,8 @@ Device::Device(int ordinal) {
   require_usable_driver();
   check(cudaGetDeviceProperties(&properties_, ordinal), fmt::format("opening GPU {}", ordinal));
   if (properties_.major < 8) {
-    throw InputError(fmt::format("the {} has compute capability {}.{}, and Yoke needs 8.0 or newer", &properties_.name[0],
-                                 properties_.major, properties_.minor));
+    throw InputError(fmt::format("the {} has compute capability {}.{}, and Yoke needs 8.0 or newer",
+                                 &properties_.name[0], properties_.major, properties_.minor));
   }
   driver_ = std::make_unique<const Driver>();
   CUresult status = driver_->get_device(&device_, ordinal);

@@ -120,9 +120,10 @@ void queue_upload(UploadPool& pool, const Destination& to, RandomSource source) 
     constexpr float kCodeDeviation = 4.64F;  // Of 0 to 15, about a zero point of 7 or 8.
     const float scale = source.deviation / kCodeDeviation;
     const uint2 choices{group_word(lane.launch.dtype, scale, 7), group_word(lane.launch.dtype, scale, 8)};
-    fill_random_words(lane.launch, reinterpret_cast<std::uint32_t*>(to.values), to.row_bytes() / 4 * to.rows, source.seed);
-    fill_random_words(lane.launch, to.groups, static_cast<std::size_t>(to.rows) * to.weights.group_count(), ~source.seed,
-                      &choices);
+    fill_random_words(lane.launch, reinterpret_cast<std::uint32_t*>(to.values), to.row_bytes() / 4 * to.rows,
+                      source.seed);
+    fill_random_words(lane.launch, to.groups, static_cast<std::size_t>(to.rows) * to.weights.group_count(),
+                      ~source.seed, &choices);
   });
 }
 
@@ -139,7 +140,8 @@ void add_block(DeviceMatrix& matrix, std::span<MatrixSource> parts, const Layout
   const std::size_t value_bytes = static_cast<std::size_t>(weights.rows) * weights.columns / 2 * (int4 ? 1 : 4);
   const std::size_t group_words = int4 ? static_cast<std::size_t>(weights.rows) * weights.group_count() : 0;
   const std::size_t map_bytes = 4 * layout.input_of_column.size();
-  matrix.memory.push_back(stream.allocate_zeroed(value_bytes + 4 * group_words + map_bytes + (int4 ? kInt4SlackBytes : 0)));
+  matrix.memory.push_back(
+      stream.allocate_zeroed(value_bytes + 4 * group_words + map_bytes + (int4 ? kInt4SlackBytes : 0)));
   auto* values = static_cast<std::byte*>(matrix.memory.back().get());
   auto* groups = int4 ? reinterpret_cast<std::uint32_t*>(values + value_bytes) : nullptr;
   auto* map = map_bytes > 0 ? reinterpret_cast<std::int32_t*>(groups + group_words) : nullptr;
@@ -179,11 +181,12 @@ const std::uint16_t* add_bias(DeviceMatrix& matrix, std::span<const MatrixSource
 }  // namespace
 
 void fill_matrix(DeviceMatrix& matrix, std::vector<MatrixSource> parts, std::span<const float> bias, Stream& stream,
-                                          UploadPool& pool) {
+                 UploadPool& pool) {
   const std::uint16_t* device_bias = add_bias(matrix, parts, bias, stream, pool);
   for (auto first = parts.begin(); first != parts.end();) {
     const Layout layout = layout_of(*first);
-    const auto last = std::find_if(first, parts.end(), [&](const MatrixSource& part) { return layout_of(part) != layout; });
+    const auto last =
+        std::find_if(first, parts.end(), [&](const MatrixSource& part) { return layout_of(part) != layout; });
     add_block(matrix, {first, last}, layout, device_bias, stream, pool);
     first = last;
   }

@@ -9,6 +9,6 @@ namespace yoke::cuda {
 
 // Takes the matrix's memory now, and leaves the filling of it to the pool.
 void fill_matrix(DeviceMatrix& matrix, std::vector<MatrixSource> parts, std::span<const float> bias, Stream& stream,
-                                          UploadPool& pool);
+                 UploadPool& pool);
 
 }  // namespace yoke::cuda

@@ -51,7 +51,8 @@ std::unique_ptr<PeerMemory> PeerMemory::connect(Group& group, const Device& devi
            .failure = static_cast<std::int32_t*>(memory->failure_.get()),
            .timeout_nanoseconds = static_cast<std::uint64_t>(std::chrono::nanoseconds(timeout).count())};
   *peers.failure = 0;
-  peers.share_a_gpu = std::ranges::any_of(offers, [&](const Offer& o) { return std::ranges::count(offers, o.gpu, &Offer::gpu) > 1; });
+  peers.share_a_gpu =
+      std::ranges::any_of(offers, [&](const Offer& o) { return std::ranges::count(offers, o.gpu, &Offer::gpu) > 1; });
   cudaError_t status = cudaSuccess;
   const std::span inboxes(peers.inboxes);
   inboxes[group.rank()] = memory->inbox_.get();

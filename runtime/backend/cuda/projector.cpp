@@ -4,7 +4,6 @@
 
 #include "kernels/cuda/int4.h"
 #include "runtime/backend/cuda_footprint.h"
-#include "runtime/base/error.h"
 
 namespace yoke::cuda {
 namespace {
@@ -25,7 +24,9 @@ std::unique_ptr<Blas> start_blas(const Device& device, DType dtype) {
   return blas;
 }
 
-bool one_split_fits(const Weights& weights, int rows) { return sizeof(float) * rows * weights.rows <= kPartialSumBytes; }
+bool one_split_fits(const Weights& weights, int rows) {
+  return sizeof(float) * rows * weights.rows <= kPartialSumBytes;
+}
 
 Rows from_column(Rows rows, int column, bool wide) {
   rows.data = static_cast<std::byte*>(rows.data) + static_cast<std::size_t>(column) * (wide ? 4 : 2);
@@ -63,11 +64,11 @@ Rows Projector::input_for(const WeightBlock& block, Rows input) {
 }
 
 Projector::Kernel Projector::kernel_for(const Weights& weights, int rows) const {
-  const bool warpgroups = stream_.features().warpgroups;
-  if (rows <= (warpgroups ? knob("K_SKINNY", 8) : max_skinny_rows(weights))) return Kernel::skinny;
+  if (rows <= kMaxSkinnyRows) return Kernel::skinny;
   if (rows > max_batched_rows(weights)) return Kernel::blas;
-  if (warpgroups) return Kernel::batched;
-  return weights.is_int4() && one_split_fits(weights, rows) ? Kernel::int4_tiled : Kernel::blas;
+  if (stream_.features().warpgroups) return Kernel::batched;
+  if (weights.is_int4()) return one_split_fits(weights, rows) ? Kernel::int4_tiled : Kernel::blas;
+  return rows <= kMaxDenseSkinnyRows ? Kernel::skinny : Kernel::blas;
 }
 
 bool Projector::can_fuse(const DeviceMatrix& matrix, Rows input) const {
@@ -83,29 +84,31 @@ Splits Projector::start_block(const WeightBlock& block, Rows input, const Epilog
   const Kernel kernel = kernel_for(weights, input.count);
   if (kernel == Kernel::batched) return project_batched(stream_.launch(), weights, input, epilogue, scratch);
   if (kernel == Kernel::int4_tiled) return project_int4_tiled(stream_.launch(), weights, input, scratch);
-  kernel == Kernel::skinny ? project_skinny(stream_.launch(), weights, input, epilogue, before, {})
-                           : project_with_blas(weights, input, epilogue.output, epilogue.kind == Epilogue::Kind::float32);
+  kernel == Kernel::skinny
+      ? project_skinny(stream_.launch(), weights, input, epilogue, before, {})
+      : project_with_blas(weights, input, epilogue.output, epilogue.kind == Epilogue::Kind::float32);
   return {};
 }
 
 void Projector::project_block(const WeightBlock& block, Rows input, const Epilogue& epilogue) {
-  if (const Splits splits = start_block(block, input, epilogue); splits.count > 0) finish_splits(stream_.launch(), splits, epilogue);
+  if (const Splits splits = start_block(block, input, epilogue); splits.count > 0)
+    finish_splits(stream_.launch(), splits, epilogue);
 }
 
 void Projector::project_with_blas(const Weights& weights, Rows input, Rows output, bool wide) {
   if (!weights.is_int4()) return blas_->project(stream_.launch(), weights, input, output, wide);
-    constexpr int kTile = 256;
-    const int slab = static_cast<int>(kDequantizedBytes / 2 / weights.columns) / kTile * kTile;
-    for (int first = 0; first < weights.rows; first += slab) {
-      Weights part = weights;
-      part.rows = std::min(slab, weights.rows - first);
-      part.values = static_cast<const std::byte*>(weights.values) + static_cast<std::size_t>(first) * weights.columns / 2;
-      part.groups += static_cast<std::size_t>(first) * weights.group_count();
-      dequantize(stream_.launch(), part, dequantized_.get());
-      part.values = dequantized_.get();
-      part.groups = nullptr;
-      if (weights.bias != nullptr) part.bias = static_cast<const std::uint16_t*>(weights.bias) + first;
-      blas_->project(stream_.launch(), part, input, from_column(output, first, wide), wide);
+  constexpr int kTile = 256;
+  const int slab = static_cast<int>(kDequantizedBytes / 2 / weights.columns) / kTile * kTile;
+  for (int first = 0; first < weights.rows; first += slab) {
+    Weights part = weights;
+    part.rows = std::min(slab, weights.rows - first);
+    part.values = static_cast<const std::byte*>(weights.values) + static_cast<std::size_t>(first) * weights.columns / 2;
+    part.groups += static_cast<std::size_t>(first) * weights.group_count();
+    dequantize(stream_.launch(), part, dequantized_.get());
+    part.values = dequantized_.get();
+    part.groups = nullptr;
+    if (weights.bias != nullptr) part.bias = static_cast<const std::uint16_t*>(weights.bias) + first;
+    blas_->project(stream_.launch(), part, input, from_column(output, first, wide), wide);
   }
 }
 
@@ -124,7 +127,8 @@ Rows Projector::project(const DeviceMatrix& matrix, Rows input, int stride) {
 NormArgs Projector::project_update(const DeviceMatrix& matrix, Rows input, bool stays_local, NormArgs norm) {
   norm.update = projected_.get();
   if (stays_local && matrix.blocks.size() == 1) {
-    norm.splits = start_block(matrix.blocks[0], input, {Epilogue::Kind::plain, {norm.update, input.count, norm.normed.stride}});
+    norm.splits =
+        start_block(matrix.blocks[0], input, {Epilogue::Kind::plain, {norm.update, input.count, norm.normed.stride}});
     if (norm.splits.count > 0) norm.update = nullptr;
   } else {
     project(matrix, input, norm.normed.stride);
@@ -134,12 +138,13 @@ NormArgs Projector::project_update(const DeviceMatrix& matrix, Rows input, bool 
 }
 
 bool Projector::try_split_norm(const DeviceMatrix& matrix, Rows input, const NormArgs& norm) {
-  if (input.count > knob("K_FUSE", kMaxSplitNormRows) || matrix.blocks.size() > 1 || stream_.dtype() != DType::bfloat16) return false;
+  if (input.count > kMaxSplitNormRows || matrix.blocks.size() > 1 || stream_.dtype() != DType::bfloat16) return false;
   std::swap(squares_, next_squares_);
   split_norm_ = {squares_, next_squares_, norm.residual, norm.weight, norm.hidden, norm.epsilon};
   open_norm_ = norm;
   const Rows ordered = input_for(matrix.blocks[0], input);
-  project_skinny(stream_.launch(), matrix.blocks[0].weights, ordered, {Epilogue::Kind::plain, norm.normed}, {}, split_norm_);
+  project_skinny(stream_.launch(), matrix.blocks[0].weights, ordered, {Epilogue::Kind::plain, norm.normed}, {},
+                 split_norm_);
   return true;
 }
 
@@ -154,13 +159,15 @@ void Projector::complete_norm() {
 }
 
 void Projector::project_qkv(const DeviceMatrix& matrix, Rows input, const RopeArgs& rope) {
-  if (can_fuse(matrix, input) && Epilogue::can_rotate(rope) && one_split_fits(matrix.blocks[0].weights, input.count)) return project_block(matrix.blocks[0], input, Epilogue::rotated(rope));
+  if (can_fuse(matrix, input) && Epilogue::can_rotate(rope) && one_split_fits(matrix.blocks[0].weights, input.count))
+    return project_block(matrix.blocks[0], input, Epilogue::rotated(rope));
   const Rows projected = project(matrix, input, matrix.outputs);
   apply_rope(stream_.launch(), projected, matrix.part_outputs.at(1), matrix.part_outputs.at(2), rope);
 }
 
 void Projector::project_gated(const DeviceMatrix& matrix, Rows input, Rows output) {
-  if (can_fuse(matrix, input)) return project_block(matrix.blocks[0], input, Epilogue::gated(matrix.blocks[0].weights, output));
+  if (can_fuse(matrix, input))
+    return project_block(matrix.blocks[0], input, Epilogue::gated(matrix.blocks[0].weights, output));
   const Rows projected = project(matrix, input, matrix.outputs);
   apply_gate(stream_.launch(), projected, matrix.part_outputs.at(1), output);
 }

@@ -5,16 +5,29 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "runtime/backend/cuda/attention_work.h"
+
 namespace yoke::cuda {
 namespace {
 
-constexpr int kMaxSplits = 32;
 constexpr std::size_t kAlignment = 16;
 
 // Padding rows cost little beside the weights, and each bucket costs a capture.
 int bucket_for(int rows) {
   if (rows <= 16) return static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)));
   return round_up(rows, rows <= 128 ? 16 : 32);
+}
+
+std::vector<RowInfo> describe_rows(const StepPlan& plan, int padded_rows) {
+  std::vector<RowInfo> rows(padded_rows, {.page = -1});
+  for (const SequenceSpan& sequence : plan.sequences) {
+    for (int i = 0; i < sequence.rows; ++i) {
+      const int position = sequence.context - sequence.rows + i;
+      rows[sequence.first_row + i] = {plan.tokens[sequence.first_row + i], position,
+                                      plan.pages[sequence.first_page + position / kPageTokens], sequence.first_page};
+    }
+  }
+  return rows;
 }
 
 // Lays arrays end to end. With no host buffer it only counts.
@@ -42,57 +55,26 @@ struct Packer {
 StepRing::StepRing(const Device& device, Stream& stream, const LocalShape& shape)
     : stream_(stream),
       limits_(shape.limits),
-      parts_to_fill_(std::max(1, knob("K_AFILL", 2) * device.properties().multiProcessorCount / decode_blocks_per_part(shape.heads))),
-      device_capacity_(sizeof(SampleHeader) + sizeof(Squares) * 2 * kMaxSplitNormRows + limits_.rows * (sizeof(RowInfo) + sizeof(SequenceSpan)) +
-                       limits_.sequences * (sizeof(SampleRequest) + sizeof(std::int32_t) * ceil_div(limits_.context, kPageTokens)) +
+      heads_(shape.heads),
+      multiprocessors_(device.properties().multiProcessorCount),
+      device_capacity_(sizeof(SampleHeader) + sizeof(Squares) * 2 * kMaxSplitNormRows +
+                       limits_.rows * (sizeof(RowInfo) + sizeof(SequenceSpan)) +
+                       limits_.sequences *
+                           (sizeof(SampleRequest) + sizeof(std::int32_t) * ceil_div(limits_.context, kPageTokens)) +
                        max_decode_parts() * sizeof(DecodePart) + kMaxStepEdits * sizeof(LogitEdit) + 8 * kAlignment),
       device_input_(allocate_device(device_capacity_)),
       results_(allocate_pinned(std::size_t{kMaxStepsInFlight} * limits_.sequences * sizeof(Sample))) {}
 
-// A second wave of blocks that is nearly empty would leave the memory idle. Halves make nearly three full ones.
-int StepRing::wanted_parts(int sequences) const {
-  return sequences > parts_to_fill_ && 2 * sequences < 3 * parts_to_fill_ ? 2 * sequences : parts_to_fill_;
+int StepRing::max_decode_parts() const {
+  int most = 0;
+  for (int sequences = 1; sequences <= limits_.sequences; ++sequences) {
+    most = std::max(most, decode_shape(heads_, multiprocessors_, sequences).max_parts);
+  }
+  return most;
 }
 
 Sample* StepRing::results_of(std::size_t step) const {
   return static_cast<Sample*>(results_.get()) + step % slots_.size() * limits_.sequences;
-}
-
-void StepRing::describe_rows(const StepPlan& plan, int padded_rows) {
-  rows_.assign(padded_rows, {.page = -1});
-  for (const SequenceSpan& sequence : plan.sequences) {
-    for (int i = 0; i < sequence.rows; ++i) {
-      const int position = sequence.context - sequence.rows + i;
-      rows_[sequence.first_row + i] = {plan.tokens[sequence.first_row + i], position,
-                                       plan.pages[sequence.first_page + position / kPageTokens], sequence.first_page};
-    }
-  }
-}
-
-// Contexts are cut into parts of about equal length, so that one long sequence among short ones delays no one.
-void StepRing::divide_attention(const StepPlan& plan, int parts) {
-  static const int kMinPartTokens = knob("K_APAGES", 6) * kPageTokens;
-  std::int64_t decode_tokens = 0;
-  for (const SequenceSpan& sequence : plan.sequences) decode_tokens += sequence.rows == 1 ? sequence.context : 0;
-  const auto part_tokens = static_cast<int>(ceil_div<std::int64_t>(decode_tokens, parts));
-
-  parts_.clear();
-  tiles_.clear();
-  for (const SequenceSpan& sequence : plan.sequences) {
-    if (sequence.rows == 1) {
-      const int useful = std::min(ceil_div(sequence.context, kMinPartTokens), knob("K_ASPLITS", kMaxSplits));
-      const auto splits = static_cast<std::int16_t>(std::clamp((sequence.context + part_tokens / 2) / part_tokens, 1, useful));
-      for (std::int16_t split = 0; split < splits; ++split) {
-        parts_.push_back({sequence.first_row, sequence.context, sequence.first_page, split, splits});
-      }
-      continue;
-    }
-    for (int first = 0; first < sequence.rows; first += kPrefillTileRows) {
-      const int rows = std::min(kPrefillTileRows, sequence.rows - first);
-      tiles_.push_back({sequence.first_row + first, rows, sequence.context - sequence.rows + first + rows, sequence.first_page});
-    }
-  }
-  std::ranges::sort(tiles_, std::greater{}, &SequenceSpan::context);
 }
 
 StepView StepRing::begin(const StepPlan& plan) {
@@ -104,22 +86,23 @@ StepView StepRing::begin(const StepPlan& plan) {
   }
   view.is_decode = sequences == view.rows && view.requests <= view.rows;
   if (view.is_decode) view.rows = view.requests = std::min({bucket_for(view.rows), limits_.rows, limits_.sequences});
-  const int parts = wanted_parts(view.is_decode ? view.rows : sequences);
-  divide_attention(plan, parts);
-  // Rounding gives a sequence at most one part more than its share.
-  view.decode_parts = view.is_decode ? parts + view.rows : static_cast<int>(parts_.size());
-  view.prefill_tiles = static_cast<int>(tiles_.size());
-  describe_rows(plan, view.rows);
+  const DecodeShape shape = decode_shape(heads_, multiprocessors_, view.is_decode ? view.rows : sequences);
+  const std::vector<DecodePart> parts = decode_parts(plan, shape);
+  const std::vector<SequenceSpan> tiles = prefill_tiles(plan);
+  const std::vector<RowInfo> rows = describe_rows(plan, view.rows);
+  view.decode_warps = shape.warps;
+  view.decode_parts = view.is_decode ? shape.max_parts : static_cast<int>(parts.size());
+  view.prefill_tiles = static_cast<int>(tiles.size());
 
   std::vector<SampleHeader> header{{static_cast<int>(plan.requests.size()), nullptr, results_of(begun_)}};
   const auto pack = [&](void* host) {
     Packer packer{static_cast<std::byte*>(host), static_cast<std::byte*>(device_input_.get())};
     view.header = packer.add(header, 1);
     view.zeros = packer.add(std::vector<Squares>{}, std::size_t{2} * kMaxSplitNormRows);
-    view.row_infos = packer.add(rows_, view.rows);
+    view.row_infos = packer.add(rows, view.rows);
     view.sample_requests = packer.add(plan.requests, view.requests);
-    view.parts = packer.add(parts_, view.decode_parts);
-    view.tiles = packer.add(tiles_, view.prefill_tiles);
+    view.parts = packer.add(parts, view.decode_parts);
+    view.tiles = packer.add(tiles, view.prefill_tiles);
     view.pages = packer.add(plan.pages, plan.pages.size());
     header[0].edits = packer.add(plan.edits, plan.edits.size());
     return packer.used;

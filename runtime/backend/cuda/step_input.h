@@ -16,6 +16,7 @@ struct StepView {
   bool is_decode;  // Then `rows` is the batch bucket.
   int rows;
   int requests;
+  int decode_warps;
   int decode_parts;
   int prefill_tiles;
   const SampleHeader* header;
@@ -32,7 +33,7 @@ class StepRing {
  public:
   StepRing(const Device& device, Stream& stream, const LocalShape& shape);
 
-  [[nodiscard]] int max_decode_parts() const { return limits_.sequences + 3 * parts_to_fill_; }
+  [[nodiscard]] int max_decode_parts() const;
 
   // Queues the copy of the plan. finish() follows the step's kernels.
   StepView begin(const StepPlan& plan);
@@ -49,23 +50,18 @@ class StepRing {
     int samples = 0;
   };
 
-  [[nodiscard]] int wanted_parts(int sequences) const;
   [[nodiscard]] Sample* results_of(std::size_t step) const;
-  void describe_rows(const StepPlan& plan, int padded_rows);
-  void divide_attention(const StepPlan& plan, int parts);
 
   Stream& stream_;
   StepLimits limits_;
-  int parts_to_fill_;  // The decode parts that occupy the whole card once.
+  HeadLayout heads_;
+  int multiprocessors_;
   std::size_t device_capacity_;
   DeviceMemory device_input_;
   PinnedMemory results_;
   std::array<Slot, kMaxStepsInFlight> slots_;
   std::size_t begun_ = 0;
   std::size_t collected_ = 0;
-  std::vector<RowInfo> rows_;
-  std::vector<DecodePart> parts_;
-  std::vector<SequenceSpan> tiles_;
 };
 
 }  // namespace yoke::cuda

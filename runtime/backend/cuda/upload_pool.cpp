@@ -13,7 +13,7 @@ constexpr std::size_t kMaxHostBytes = std::size_t{1} << 30;
 std::size_t thread_limit() {
   cpu_set_t allowed{};
   sched_getaffinity(0, sizeof(allowed), &allowed);
-  return knob("K_LOADERS", std::clamp(CPU_COUNT(&allowed), 4, 16));
+  return std::clamp(CPU_COUNT(&allowed), 4, 16);
 }
 
 }  // namespace
@@ -65,7 +65,8 @@ void UploadPool::run_tasks() {
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [&] {
-      return stopping_ || (!queue_.empty() && (host_bytes_ == 0 || host_bytes_ + queue_.front().host_bytes <= kMaxHostBytes));
+      return stopping_ ||
+             (!queue_.empty() && (host_bytes_ == 0 || host_bytes_ + queue_.front().host_bytes <= kMaxHostBytes));
     });
     if (stopping_) return;
     const Queued next = std::move(queue_.front());

@@ -1,0 +1,54 @@
+#include "runtime/backend/cuda/attention_work.h"
+
+#include <algorithm>
+#include <functional>
+
+namespace yoke::cuda {
+
+DecodeShape decode_shape(const HeadLayout& heads, int multiprocessors, int sequences) {
+  const auto parts_in_a_wave = [&](int warps) {
+    return std::max(1, kResidentDecodeWarps / warps * multiprocessors / decode_blocks_per_part(heads));
+  };
+  // Wide blocks leave few parts to merge. Narrow ones hide each other's start and end.
+  const int warps = sequences <= parts_in_a_wave(6) ? 6 : 3;
+  const int wave = parts_in_a_wave(warps);
+  // A second wave that is nearly empty would leave the memory idle. Halves make nearly three full ones.
+  const int wanted = sequences > wave && 2 * sequences < 3 * wave ? 2 * sequences : wave;
+  // Rounding gives a sequence at most one part more than its share.
+  return {warps, wanted, wanted + sequences};
+}
+
+std::vector<DecodePart> decode_parts(const StepPlan& plan, const DecodeShape& shape) {
+  constexpr int kMaxSplits = 32;
+  std::int64_t tokens = 0;
+  for (const SequenceSpan& sequence : plan.sequences) tokens += sequence.rows == 1 ? sequence.context : 0;
+  const auto part_tokens = ceil_div<std::int64_t>(tokens, shape.wanted_parts);
+
+  std::vector<DecodePart> parts;
+  for (const SequenceSpan& sequence : plan.sequences) {
+    if (sequence.rows != 1) continue;
+    const int useful = std::min(ceil_div(sequence.context, shape.warps * kPageTokens), kMaxSplits);
+    const auto share = static_cast<int>((sequence.context + part_tokens / 2) / part_tokens);
+    const auto splits = static_cast<std::int16_t>(std::clamp(share, 1, useful));
+    for (std::int16_t split = 0; split < splits; ++split) {
+      parts.push_back({sequence.first_row, sequence.context, sequence.first_page, split, splits});
+    }
+  }
+  return parts;
+}
+
+std::vector<SequenceSpan> prefill_tiles(const StepPlan& plan) {
+  std::vector<SequenceSpan> tiles;
+  for (const SequenceSpan& sequence : plan.sequences) {
+    if (sequence.rows == 1) continue;
+    for (int first = 0; first < sequence.rows; first += kPrefillTileRows) {
+      const int rows = std::min(kPrefillTileRows, sequence.rows - first);
+      tiles.push_back(
+          {sequence.first_row + first, rows, sequence.context - sequence.rows + first + rows, sequence.first_page});
+    }
+  }
+  std::ranges::sort(tiles, std::greater{}, &SequenceSpan::context);
+  return tiles;
+}
+
+}  // namespace yoke::cuda
