@@ -1,10 +1,23 @@
-"""What only a GPU can show: the teardown order, a late peer, the caller's context, and the memory that was planned."""
+"""What only a GPU can show: the teardown order, a late peer, the caller's context, memory use and stray accesses."""
 
 import subprocess
 import time
 
 import pytest
-from harness import BUILD, ROOT, from_json_lines, gpu_memory_used, launch_prefix, run, run_yoke, started, yoke_command
+from harness import (
+    BUILD,
+    ROOT,
+    YOKE,
+    device_flags,
+    from_json_lines,
+    gpu_memory_used,
+    launch_prefix,
+    run,
+    run_yoke,
+    started,
+    to_json_lines,
+    yoke_command,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -60,3 +73,31 @@ def test_70b_int4_takes_the_memory_that_plan_predicts(tmp_path, stages):
         assert len(from_json_lines(job.stdout.read())[0]["token_ids"]) == 64
     print(f"{stages} stages: predicted {predicted / 1e9:.2f} GB, used {(peak - before) / 1e9:.2f} GB")
     assert abs(peak - before - predicted) <= 0.05 * predicted
+
+
+def sanitized(*command):
+    # NCCL probes the driver with calls that are meant to fail.
+    return ["compute-sanitizer", "--error-exitcode", 9, "--report-api-errors", "no", *command]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tag", ["embed", "dense", "int4", "attention", "sample"])
+def test_compute_sanitizer_finds_nothing_in_the_operations(tag):
+    result = run(sanitized(BUILD / "tests" / "kernels", f"[{tag}]"), env={"YOKE_TEST_BACKEND": "cuda-bfloat16-eager"})
+    assert "All tests passed" in result.stdout
+    assert "ERROR SUMMARY: 0 errors" in result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "path"), [(1, "nccl"), (2, "nccl"), (2, "peer")])
+def test_compute_sanitizer_finds_nothing_in_a_job(tiny_shape, tmp_path, ranks, path):
+    """The batch shrinks through every kind of projection."""
+    requests = [
+        {"prompt_token_ids": [i] * (1 + 7 * i), "max_tokens": 7 - i.bit_length(), "top_p": 0.9} for i in range(20)
+    ]
+    (tmp_path / "in.jsonl").write_text(to_json_lines(requests))
+    flags = ["--model", tiny_shape, "--random-weights", "--input", tmp_path / "in.jsonl", "--all-reduce", path]
+    job = sanitized(YOKE, "generate", *flags, "--kv-cache-tokens", 4096, *device_flags(ranks, "cuda"))
+    output = run([*launch_prefix(ranks), *job]).stdout
+    assert output.count("finish_reason") == len(requests)
+    assert output.count("ERROR SUMMARY: 0 errors") == ranks
