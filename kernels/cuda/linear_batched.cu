@@ -7,6 +7,10 @@
 #include "kernels/cuda/int4.cuh"
 #include "kernels/cuda/tensor_copy.cuh"
 
+#if !YOKE_WARPGROUPS
+#pragma nv_diag_suppress 177  // The kernel is empty here, so most of this file goes unused.
+#endif
+
 namespace yoke::cuda {
 namespace {
 
