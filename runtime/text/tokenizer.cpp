@@ -6,6 +6,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/text/stream_decoder.h"
+#include "runtime/text/tokenizing/configured_tokens.h"
 #include "runtime/text/tokenizing/parts.h"
 #include "runtime/text/utf8.h"
 
@@ -32,7 +33,8 @@ Tokenizer::Tokenizer(const Json& description)
 std::optional<Tokenizer> Tokenizer::load(const std::filesystem::path& folder) {
   const std::filesystem::path file = folder / "tokenizer.json";
   if (!std::filesystem::exists(std::filesystem::symlink_status(file))) return std::nullopt;
-  const Json description = read_json_object(file);
+  Json description = read_json_object(file);
+  tokenizing::add_configured_tokens(folder / "tokenizer_config.json", description);
   try {
     return Tokenizer(description);
   } catch (const InputError& error) {

@@ -21,7 +21,7 @@ class Tokenizer {
   // Throws an InputError that names any component that is not implemented.
   explicit Tokenizer(const Json& description);
 
-  // Reads the folder's tokenizer.json. Empty where there is none.
+  // Reads the folder's tokenizer.json, with the added tokens of tokenizer_config.json. Empty without the former.
   static std::optional<Tokenizer> load(const std::filesystem::path& folder);
 
   // `add_special_tokens` applies the post-processor, which adds BOS for some families: right for a raw prompt.
