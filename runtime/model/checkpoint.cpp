@@ -88,9 +88,11 @@ const StoredTensor* Checkpoint::find(const std::string& name) const {
 const StoredTensor& Checkpoint::at(const std::string& name) const {
   if (const StoredTensor* tensor = find(name)) return *tensor;
   const bool quantized = name.ends_with(".weight") && find(name.substr(0, name.rfind('.')) + ".qweight") != nullptr;
-  throw InputError(
-      fmt::format("tensor {} is missing from the checkpoint in {}{}", name, folder_.string(),
-                  quantized ? "; its qweight is there, but config.json does not say it is quantized" : ""));
+  constexpr std::string_view kQuantizedAdvice =
+      "; its qweight is there, but config.json does not say it is quantized: copy the settings of quantize_config.json "
+      "or quant_config.json into it as quantization_config, with a quant_method of gptq or awq";
+  throw InputError(fmt::format("tensor {} is missing from the checkpoint in {}{}", name, folder_.string(),
+                               quantized ? kQuantizedAdvice : ""));
 }
 
 // Writers store tied weights under either name, or both. As in transformers, a head that differs is used after all.

@@ -6,6 +6,7 @@
 #include <array>
 #include <cctype>
 #include <climits>
+#include <nlohmann/json.hpp>
 
 #include "runtime/base/error.h"
 #include "runtime/base/file.h"
@@ -53,10 +54,10 @@ constexpr std::array kFamilies = {
 // clang-format off
 constexpr std::array kForeignFeatures = {
     "alibi", "attention_chunk_size", "attention_multiplier", "attn_logit_softcapping", "clip_qkv",
-    "compression_config", "dual_chunk_attention_config", "embedding_multiplier", "final_logit_softcapping",
-    "logit_scale", "logits_scaling", "no_rope_layers", "num_experts", "num_local_experts", "per_layer_config",
-    "quantization", "query_pre_attn_scalar", "residual_multiplier", "rope_interleaved", "rope_traditional",
-    "scale_depth", "scale_emb", "use_bidirectional_attention", "use_mrope", "use_qk_norm"};
+    "compression_config", "embedding_multiplier", "final_logit_softcapping", "logit_scale", "logits_scaling",
+    "no_rope_layers", "num_experts", "num_local_experts", "per_layer_config", "quantization", "query_pre_attn_scalar",
+    "residual_multiplier", "rope_interleaved", "rope_traditional", "scale_depth", "scale_emb",
+    "use_bidirectional_attention", "use_mrope", "use_qk_norm"};
 // clang-format on
 
 std::string lower_case(std::string text) {
@@ -202,6 +203,24 @@ std::optional<float> read_float(const ConfigFields& fields, std::string_view key
   return value ? std::optional(static_cast<float>(*value)) : std::nullopt;
 }
 
+// Fine-tunes often end a turn with a token that only tokenizer_config.json calls an end.
+std::optional<int> tokenizer_end_token(const std::filesystem::path& file) {
+  std::error_code ignored;
+  if (!exists(file, ignored)) return std::nullopt;
+  const Json config = read_json_object(file);
+  const Json* end = find_member(config, "eos_token");
+  if (end != nullptr && end->is_object()) end = find_member(*end, "content");
+  const Json* tokens = find_member(config, "added_tokens_decoder");
+  if (end == nullptr || tokens == nullptr || !tokens->is_object()) return std::nullopt;
+  for (const auto& [key, token] : tokens->get_ref<const Json::object_t&>()) {
+    const Json* content = find_member(token, "content");
+    if (content == nullptr || *content != *end) continue;
+    const Json id = Json::parse(key, nullptr, false);
+    if (id.is_number_unsigned() && id < kMaxVocabulary) return id.get<int>();
+  }
+  return std::nullopt;
+}
+
 double count_parameters(const ModelConfig& config) {
   const auto count = [&](const TensorSpec& spec) {
     return static_cast<double>(whole_size(config, spec.rows)) * whole_size(config, spec.columns);
@@ -259,6 +278,8 @@ GenerationDefaults read_generation_defaults(const std::filesystem::path& folder)
     if (const auto top_k = fields.integer("top_k", -1, INT_MAX)) defaults.top_k = std::max(*top_k, 0);
   }
   if (defaults.end_tokens.empty()) defaults.end_tokens = end_tokens(read_fields(folder / "config.json"));
+  const std::optional<int> end = tokenizer_end_token(folder / "tokenizer_config.json");
+  if (end && std::ranges::count(defaults.end_tokens, *end) == 0) defaults.end_tokens.push_back(*end);
   return defaults;
 }
 

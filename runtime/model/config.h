@@ -49,7 +49,7 @@ struct ModelConfig {
 
 // The model's own sampling settings. Unset means that it is silent.
 struct GenerationDefaults {
-  std::vector<int> end_tokens;       // From generation_config.json, or else config.json.
+  std::vector<int> end_tokens;       // From generation_config.json, or else config.json; and the tokenizer's.
   std::optional<float> temperature;  // 0 where do_sample is false.
   std::optional<float> top_p;
   std::optional<int> top_k;

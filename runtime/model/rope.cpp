@@ -19,7 +19,7 @@ constexpr double kTurn = 2 * std::numbers::pi;
 constexpr auto kKnownKeys = std::to_array<std::string_view>({
     "type", "rope_type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings",
     "low_freq_factor", "high_freq_factor",
-    "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"});
+    "attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"});
 // clang-format on
 
 double required_number(const ConfigFields& fields, std::string_view key) {
@@ -68,7 +68,9 @@ void scale_yarn(const ConfigFields& scaling, double theta, double factor, double
       scaling.is_on("mscale") && scaling.is_on("mscale_all_dim")
           ? gain(required_number(scaling, "mscale")) / gain(required_number(scaling, "mscale_all_dim"))
           : gain(1);
-  rope.scale = static_cast<float>(scaling.number("attention_factor", kTiny, kHuge).value_or(implied));
+  // attn_factor is the name in vLLM, which its users publish for. transformers ignores it.
+  const double adjusted = implied * scaling.number("attn_factor", kTiny, kHuge).value_or(1);
+  rope.scale = static_cast<float>(scaling.number("attention_factor", kTiny, kHuge).value_or(adjusted));
 }
 
 // Returns the positions that the scaled model reaches.
@@ -98,6 +100,14 @@ double apply_scaling(const ConfigFields& fields, const ConfigFields& scaling, do
   return positions;
 }
 
+// Dual chunk attention renumbers and rescales only the positions past these.
+int plain_positions(const ConfigFields& chunking) {
+  const int chunk = chunking.required("chunk_size", chunking.integer("chunk_size", 1, INT_MAX));
+  const int first_chunk = chunk - chunking.required("local_size", chunking.integer("local_size", 0, chunk - 1));
+  const int trained = chunking.integer("original_max_position_embeddings", 0, INT_MAX).value_or(0);
+  return trained > 0 ? std::min(first_chunk, trained) : first_chunk;
+}
+
 }  // namespace
 
 void read_rope(const ConfigFields& fields, int default_positions, ModelConfig& config) {
@@ -116,6 +126,9 @@ void read_rope(const ConfigFields& fields, int default_positions, ModelConfig& c
   }
   double positions = fields.integer("max_position_embeddings", 1, INT_MAX).value_or(default_positions);
   if (scaling) positions = apply_scaling(fields, *scaling, theta, positions, config.rope);
+  if (const auto chunking = fields.object("dual_chunk_attention_config")) {
+    positions = std::min<double>(positions, plain_positions(*chunking));
+  }
   config.max_context = static_cast<int>(std::min(positions, kMaxPositions));
 }
 

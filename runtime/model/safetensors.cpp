@@ -170,10 +170,23 @@ Tensors read_safetensors(const fs::path& folder) {
   const auto has = [&](const char* name) { return exists(symlink_status(folder / name, ignored)); };
   if (has("model.safetensors")) return read_one_file(folder / "model.safetensors");
   if (has("model.safetensors.index.json")) return read_shards(folder / "model.safetensors.index.json");
-  const bool pickled = has("pytorch_model.bin") || has("pytorch_model.bin.index.json");
-  throw InputError(fmt::format("{} has neither model.safetensors nor model.safetensors.index.json; {}", folder.string(),
-                               pickled ? "pytorch_model.bin is not supported, so save the model as safetensors"
-                                       : "to run a config.json without weights, set random_weights"));
+
+  std::vector<fs::path> others;
+  for (const fs::path& file : fs::directory_iterator(folder, ignored)) {
+    if (file.extension() == ".safetensors") others.push_back(file);
+  }
+  // AutoGPTQ names its one file after the scheme, such as gptq_model-4bit-128g.safetensors.
+  if (others.size() == 1 && others[0].stem().string().find("-of-") == std::string::npos) {
+    return read_one_file(others[0]);
+  }
+  std::string_view advice = "to run a config.json without weights, set random_weights";
+  if (!others.empty()) {
+    advice = "shards need their index, so fetch that too";
+  } else if (has("pytorch_model.bin") || has("pytorch_model.bin.index.json")) {
+    advice = "pytorch_model.bin is not supported, so save the model as safetensors";
+  }
+  throw InputError(
+      fmt::format("{} has neither model.safetensors nor model.safetensors.index.json; {}", folder.string(), advice));
 }
 
 }  // namespace yoke

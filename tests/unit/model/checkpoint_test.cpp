@@ -54,6 +54,16 @@ struct Model : ScratchFolder {
 
 }  // namespace
 
+TEST_CASE("a lone file may have any name, but shards need their index") {
+  const Model model;
+  model.write("model-00001-of-00002.safetensors", safetensors_file(model.tensors));
+  CHECK_THAT(model.damage(), HAS_TEXT("shards need their index"));
+  fs::rename(model.path() / "model-00001-of-00002.safetensors", model.path() / "gptq_model-4bit-128g.safetensors");
+  CHECK(model.open().find("model.norm.weight") != nullptr);
+  model.write("other.safetensors", safetensors_file(model.tensors));
+  CHECK_THAT(model.damage(), HAS_TEXT("shards need their index"));
+}
+
 TEST_CASE("a damaged file is named with its damage") {
   const Model model;
   const std::string whole = safetensors_file(model.tensors);

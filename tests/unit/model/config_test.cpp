@@ -42,6 +42,25 @@ TEST_CASE("RoPE scaling extends the context") {
   CHECK(context(R"({"type": "yarn", "factor": 4, "original_max_position_embeddings": 250})") == 1000);
 }
 
+TEST_CASE("YaRN's attn_factor multiplies the gain") {
+  const std::string yarn = R"("rope_scaling": {"rope_type": "yarn", "factor": 4.0)";
+  CHECK(std::abs(config_with(yarn + "}").rope.scale - 1.1386294) < 1e-6);
+  // DeepSeek-R1-0528-Qwen3-8B's, which is there to cancel it.
+  CHECK(std::abs(config_with(yarn + R"(, "attn_factor": 0.8782488562869419})").rope.scale - 1) < 1e-6);
+}
+
+TEST_CASE("dual chunk attention limits the context to its first chunk") {
+  const auto context = [](const std::string& more) {
+    return config_with(R"("max_position_embeddings": 1010000,
+        "dual_chunk_attention_config": {"chunk_size": 262144, "local_size": 8192)" +
+                       more + "}")
+        .max_context;
+  };
+  CHECK(context(R"(, "original_max_position_embeddings": 262144)") == 253'952);
+  CHECK(context(R"(, "original_max_position_embeddings": 32768)") == 32'768);
+  CHECK(context("") == 253'952);
+}
+
 TEST_CASE("sliding windows follow each family's rules") {
   using Windows = std::vector<int>;
   const std::string qwen = R"("model_type": "qwen2", "sliding_window": 9, "max_window_layers": 1)";
@@ -125,6 +144,21 @@ TEST_CASE("generation defaults come from generation_config.json, and end tokens 
   CHECK(read_generation_defaults(folder.path()).temperature == 0.0F);
   folder.write("generation_config.json", R"({"top_p": 7})");
   CHECK_THAT(refusal([&] { read_generation_defaults(folder.path()); }), HAS_TEXT("generation_config.json: top_p = 7"));
+}
+
+TEST_CASE("the tokenizer's end token also ends a sequence") {
+  const ScratchFolder folder;
+  folder.write("generation_config.json", R"({"eos_token_id": 128001})");
+  const auto end_tokens = [&](const std::string& end) {
+    folder.write("tokenizer_config.json", R"({"added_tokens_decoder": {"128001": {"content": "<|end_of_text|>"},
+        "128009": {"content": "<|eot_id|>"}}, "eos_token": )" +
+                                              end + "}");
+    return read_generation_defaults(folder.path()).end_tokens;
+  };
+  CHECK(end_tokens(R"("<|eot_id|>")") == std::vector{128001, 128009});
+  CHECK(end_tokens(R"({"content": "<|eot_id|>"})") == std::vector{128001, 128009});
+  CHECK(end_tokens(R"("<|end_of_text|>")") == std::vector{128001});
+  CHECK(end_tokens("null") == std::vector{128001});
 }
 
 }  // namespace yoke::testing
