@@ -9,6 +9,7 @@
 
 #include <array>
 #include <cstring>
+#include <fstream>
 
 #include "launcher/process.h"
 #include "launcher/rank_protocol.h"
@@ -42,6 +43,15 @@ int stop_signal_for(const ProcessStatus& rank) {
   return rank.has_signal("SigCgt", SIGUSR1) && !rank.has_signal("SigCgt", SIGTERM) ? SIGUSR1 : SIGTERM;
 }
 
+// Open MPI leaves its shared memory files for mpirun to remove.
+void remove_shared_memory(pid_t rank) {
+  std::ifstream maps("/proc/" + std::to_string(rank) + "/maps");
+  for (std::string word; maps >> word;) {
+    const std::string name = word.substr(word.rfind('/') + 1);
+    if (name.starts_with("vader_segment.") || name.starts_with("sm_segment.")) unlink(word.c_str());
+  }
+}
+
 // The parent is polled for: the kernel's death signal follows the thread that forked, which Open MPI may end early.
 void watch(const FileDescriptor& status, const FileDescriptor& exit_notice, const std::string& parent) {
   sigset_t all;
@@ -59,7 +69,11 @@ void watch(const FileDescriptor& status, const FileDescriptor& exit_notice, cons
     }
     // What a rank leaves running after an ordinary end is its own business, as under mpirun.
     if (has_ended(rank) && !stopping) return;
-    if (has_ended(rank) || rank.field("PPid") != parent) kill(0, SIGKILL);
+    if (has_ended(rank)) kill(0, SIGKILL);
+    if (rank.field("PPid") != parent) {
+      remove_shared_memory(getpgrp());
+      kill(0, SIGKILL);
+    }
   }
 }
 

@@ -33,6 +33,12 @@ void start_ranks_through_yokerun(CommandLine& line) {
   }
   line.set_mca("orte_fork_agent", agent);
   line.environment["PRTE_MCA_odls_base_exec_agent"] = agent;
+  Words given;
+  for (const std::string& entry : line.exports()) {
+    const std::string name = entry.substr(0, entry.find('='));
+    if (name != entry && (name.ends_with("RANK") || name.ends_with("WORLD_SIZE"))) given.push_back(name);
+  }
+  if (!given.empty()) line.environment[kGivenVariable] = join(given, ",");
   if (!line.chooses_binding()) {
     line.environment[kBindVariable] = line.has({"report-bindings"}) ? "report" : "quiet";
     for (Context& context : line.contexts) {

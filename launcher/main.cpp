@@ -1,5 +1,7 @@
 #include <fmt/core.h>
 
+#include <cstdio>
+
 #include "launcher/launch.h"
 #include "launcher/process.h"
 #include "launcher/rank.h"
@@ -39,9 +41,10 @@ int run(int count, char** words) {
     answer_for_rank();
   } else if (arguments == Words{"--help"} || arguments == Words{"-h"}) {
     fmt::print("{}", kUsage);
-  } else {
-    return launch(arguments);
+  } else if (const int status = launch(arguments); status != 0) {
+    return status;
   }
+  if (std::fflush(stdout) != 0) throw yoke::RunError("cannot write to stdout: " + yoke::errno_text());
   return 0;
 }
 
@@ -53,6 +56,7 @@ int fail(const std::exception& error, int status) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  yoke::reserve_standard_streams();
   try {
     return run(argc, argv);
   } catch (const yoke::launcher::EarlyExit& exit) {

@@ -34,10 +34,10 @@ void restore_visible_devices() {
   if (parent != "orted" && parent != "prted") setenv("CUDA_VISIBLE_DEVICES", value->c_str(), 0);
 }
 
-int copy_count(const char* from, const char* to) {
+int copy_count(const char* from, const char* to, const std::vector<std::string>& given) {
   const std::optional<int> count = to_count(environment(from).value_or(""));
   if (!count) throw RunError(fmt::format("{} is not set: yokerun needs Open MPI's mpirun", from));
-  set_variable(to, std::to_string(*count));
+  setenv(to, std::to_string(*count).c_str(), std::ranges::count(given, to) == 0 ? 1 : 0);
   return *count;
 }
 
@@ -82,10 +82,11 @@ void start_rank(char** arguments) {
   for (char** word = arguments + 2; *word != nullptr; ++word) program.emplace_back(*word);
   start_guard(arguments);
   restore_visible_devices();
-  const int rank = copy_count("OMPI_COMM_WORLD_RANK", "RANK");
-  const int local_rank = copy_count("OMPI_COMM_WORLD_LOCAL_RANK", "LOCAL_RANK");
-  const int local_ranks = copy_count("OMPI_COMM_WORLD_LOCAL_SIZE", "LOCAL_WORLD_SIZE");
-  copy_count("OMPI_COMM_WORLD_SIZE", "WORLD_SIZE");
+  const std::vector<std::string> given = split(take_variable(kGivenVariable).value_or(""), ',');
+  const int rank = copy_count("OMPI_COMM_WORLD_RANK", "RANK", given);
+  const int local_rank = copy_count("OMPI_COMM_WORLD_LOCAL_RANK", "LOCAL_RANK", given);
+  const int local_ranks = copy_count("OMPI_COMM_WORLD_LOCAL_SIZE", "LOCAL_WORLD_SIZE", given);
+  copy_count("OMPI_COMM_WORLD_SIZE", "WORLD_SIZE", given);
   const std::optional<std::string> known = take_variable(kHostVariable);
   const HostReport host = known ? decode_host_report(*known) : describe_this_host();
   announce_gpu(host.gpus.visible, local_rank);

@@ -15,6 +15,7 @@ constexpr std::string_view kAnswerMark = "yoke-answer\t";
 // Exported to every host.
 constexpr const char* kBindVariable = "YOKE_RANK_BIND";        // "quiet" or "report". Unset where mpirun binds.
 constexpr const char* kNetworkVariable = "YOKE_RANK_NETWORK";  // For is_listed().
+constexpr const char* kGivenVariable = "YOKE_RANK_GIVEN";      // Which of RANK and its kin the user set with -x.
 // Inherited on the launching host only.
 constexpr const char* kHostVariable = "YOKERUN_HOST";  // Its HostReport, which saves each rank the search for GPUs.
 constexpr const char* kVisibleVariable = "YOKERUN_VISIBLE_DEVICES";  // Its CUDA_VISIBLE_DEVICES.

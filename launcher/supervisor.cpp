@@ -2,7 +2,9 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <poll.h>
 #include <sys/prctl.h>
+#include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -19,7 +21,7 @@ using Clock = std::chrono::steady_clock;
 
 // mpirun ends its job on this signal too, and unlike SIGTERM and SIGINT we leave it unblocked.
 constexpr int kAbortSignal = SIGHUP;
-constexpr timespec kTick{0, 200'000'000};
+constexpr int kTickMilliseconds = 200;
 constexpr auto kTimeToCleanUp = 3s;
 // A rank that has not started yet misses the stop signal, so a young job gets it again.
 constexpr auto kStartUpTime = 10s;
@@ -109,14 +111,17 @@ class Ending {
 
 }  // namespace
 
-Supervisor::Supervisor() : handled_(set_of({SIGCHLD, SIGTERM, SIGINT, SIGQUIT, SIGHUP, SIGUSR1, SIGUSR2, SIGALRM})) {
+Supervisor::Supervisor() {
+  const sigset_t handled = set_of({SIGCHLD, SIGTERM, SIGINT, SIGQUIT, SIGHUP, SIGUSR1, SIGUSR2, SIGALRM});
   std::signal(SIGCHLD, SIG_DFL);
-  sigprocmask(SIG_BLOCK, &handled_, nullptr);
+  sigprocmask(SIG_BLOCK, &handled, nullptr);
+  signals_ = FileDescriptor(signalfd(-1, &handled, SFD_NONBLOCK | SFD_CLOEXEC));
+  if (!signals_) throw RunError("cannot start mpirun: " + errno_text());
   // The guards are orphans from birth, and a container's first process may never collect them.
   prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
 
-pid_t Supervisor::start(const Invocation& mpirun, int output) {
+pid_t Supervisor::start(const Invocation& mpirun, const Streams& streams) {
   const sigset_t stops = set_of({SIGTERM, SIGINT});
   const timespec no_time{};
   if (const int signal = sigtimedwait(&stops, nullptr, &no_time); signal > 0) throw EarlyExit(status_after(signal));
@@ -128,18 +133,24 @@ pid_t Supervisor::start(const Invocation& mpirun, int output) {
   if (getppid() != parent) _exit(1);
   // mpirun stays in our process group, where it can read the terminal, but is deaf to what is sent to all of it.
   sigprocmask(SIG_SETMASK, &stops, nullptr);
-  if (output >= 0) {
-    dup2(output, STDOUT_FILENO);
-    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  for (int stream = 0; stream < std::ssize(streams); ++stream) {
+    if (streams.at(stream) >= 0) dup2(streams.at(stream), stream);
   }
   mpirun.execute();
 }
 
-int Supervisor::wait(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace) const {
+int Supervisor::next_signal(int output) const {
+  std::array<pollfd, 2> events{{{signals_.get(), POLLIN, 0}, {output, POLLIN, 0}}};
+  poll(events.data(), events.size(), kTickMilliseconds);
+  signalfd_siginfo signal{};
+  return read(signals_.get(), &signal, sizeof signal) > 0 ? static_cast<int>(signal.ssi_signo) : 0;
+}
+
+int Supervisor::wait(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace, OutputRelay* relay) const {
   const FileDescriptor mpirun_status = open_status(std::to_string(mpirun));
   Ending ending(mpirun, stop_signal, grace);
   while (true) {
-    const int signal = sigtimedwait(&handled_, nullptr, &kTick);
+    const int signal = next_signal(relay != nullptr ? relay->outlet() : -1);
     if (signal == SIGTERM || signal == SIGINT || signal == SIGQUIT) {
       ending.on_signal(signal);
     } else if (signal > 0 && signal != SIGCHLD) {
@@ -147,20 +158,25 @@ int Supervisor::wait(pid_t mpirun, int stop_signal, std::chrono::duration<double
     } else if (ending.cause() == 0 && ProcessStatus(mpirun_status).has_signal("ShdPnd", SIGTERM)) {
       ending.on_signal(SIGTERM);  // Someone sent it to mpirun alone.
     }
-    if (const std::optional<int> status = reap(mpirun)) return ending.exit_status(*status);
+    const std::optional<int> status = reap(mpirun);
+    if (relay != nullptr) relay->copy();
+    if (status) return ending.exit_status(*status);
     ending.on_tick();
   }
 }
 
 int Supervisor::run_job(const Invocation& mpirun, int stop_signal, std::chrono::duration<double> grace) const {
-  return wait(start(mpirun, -1), stop_signal, grace);
+  OutputRelay relay;
+  const pid_t child = start(mpirun, {-1, relay.inlet(), relay.carries_stderr() ? relay.inlet() : -1});
+  const int status = wait(child, stop_signal, grace, &relay);
+  return status == 0 && relay.lost_output() ? 1 : status;
 }
 
 Words Supervisor::collect_answers(const Invocation& mpirun) const {
   const FileDescriptor output = memory_file("");
-  if (const int status = wait(start(mpirun, output.get()), kAbortSignal, kTimeToCleanUp); status != 0) {
-    throw EarlyExit(status);
-  }
+  const FileDescriptor no_input(open("/dev/null", O_RDONLY | O_CLOEXEC));
+  const pid_t child = start(mpirun, {no_input.get(), output.get(), -1});
+  if (const int status = wait(child, kAbortSignal, kTimeToCleanUp, nullptr); status != 0) throw EarlyExit(status);
   Words answers;
   for (const std::string& line : split(read_file(path_of(output), kMostAnswerBytes), '\n')) {
     const std::size_t mark = line.find(kAnswerMark);

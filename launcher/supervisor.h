@@ -1,4 +1,5 @@
 #pragma once
+#include <array>
 #include <chrono>
 #include <csignal>
 #include <stdexcept>
@@ -6,6 +7,7 @@
 #include <vector>
 
 #include "launcher/invocation.h"
+#include "launcher/output_relay.h"
 
 namespace yoke::launcher {
 
@@ -31,11 +33,16 @@ class Supervisor {
   [[nodiscard]] Words collect_answers(const Invocation& mpirun) const;
 
  private:
-  // `output` replaces stdout, unless it is negative.
-  [[nodiscard]] static pid_t start(const Invocation& mpirun, int output);
-  [[nodiscard]] int wait(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace) const;
+  // What replaces mpirun's stdin, stdout and stderr, unless it is negative.
+  using Streams = std::array<int, 3>;
 
-  sigset_t handled_{};
+  [[nodiscard]] static pid_t start(const Invocation& mpirun, const Streams& streams);
+  // `relay` may be null.
+  [[nodiscard]] int wait(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace, OutputRelay* relay) const;
+  // Waits a moment for a signal or for `output` to be readable. Returns the signal, or 0.
+  [[nodiscard]] int next_signal(int output) const;
+
+  FileDescriptor signals_;
 };
 
 }  // namespace yoke::launcher

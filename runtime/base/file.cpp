@@ -32,6 +32,12 @@ bool FileDescriptor::write_all(std::string_view bytes) const {
   return true;
 }
 
+void reserve_standard_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (::fcntl(stream, F_GETFD) < 0) ::open("/dev/null", O_RDONLY);
+  }
+}
+
 std::string errno_text() { return std::generic_category().message(errno); }
 
 std::string read_file(const std::filesystem::path& file, std::size_t max_bytes) {

@@ -32,6 +32,9 @@ class FileDescriptor {
   int descriptor_;
 };
 
+// Keeps a closed stdin, stdout or stderr from becoming the next file that is opened. Writing to it still fails.
+void reserve_standard_streams();
+
 // What errno says now, in words.
 std::string errno_text();
 

@@ -34,6 +34,7 @@ LINES = [
     (f"-np 1 printf '[%s]\\n' {AWKWARD}", True),
     ("-np 1 -x GIVEN='a b=$c' -x INHERITED -x MY_TOKEN=t printenv GIVEN INHERITED MY_TOKEN HF_TOKEN", True),
     ("-np 1 --mca mca_base_env_list 'GIVEN=1;INHERITED' printenv GIVEN INHERITED HF_TOKEN", True),
+    ("-np 1 -x RANK=7 -x WORLD_SIZE=16 printenv RANK WORLD_SIZE", True),
     ("-np 1 --mca btl self,tcp printenv OMPI_MCA_btl", True),
     ("-np 1 -wdir tools pwd", True),
     ("-np 1 -wdir tools ./tool", True),
@@ -98,6 +99,19 @@ def test_same_output_files(folder):
         return [text for text in texts if text]
 
     assert files(MPIRUN) == files(YOKERUN) == ["0 of 1\n"]
+
+
+def test_a_file_gets_all_output_in_order(tmp_path):
+    script = "seq 200000; sleep 0.3; echo warning >&2; sleep 0.3; printf end"
+    with (tmp_path / "log").open("w") as log:
+        run([YOKERUN, "-np", 1, "sh", "-c", script], stdout=log, stderr=log)
+    assert (tmp_path / "log").read_text().split("\n") == [*map(str, range(1, 200001)), "warning", "end"]
+
+
+@pytest.mark.parametrize("line", ["echo lost >/dev/full", "--dry-run true >/dev/full", "echo lost >&- <&-"])
+def test_lost_output_is_an_error_unlike_under_mpirun(line):
+    result = run(["sh", "-c", f'exec "$0" -np 1 {line}', YOKERUN], status=1)
+    assert result.stderr.count("yokerun: error: cannot write to stdout") == 1
 
 
 def test_runs_from_a_folder_with_a_blank_in_its_name(tmp_path):

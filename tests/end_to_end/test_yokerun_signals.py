@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 from fake_hosts import unshare
-from harness import YOKERUN, run, session_members, started, wait_until
+from harness import YOKERUN, run, session_members, started, wait_until, yoke_command
 
 # Needs longer to finish than mpirun allows after a SIGTERM.
 PATIENT = "trap 'trap \"\" TERM USR1; sleep 2.5; echo finished; exit 0' {}; echo ready; while :; do sleep 0.1; done"
@@ -86,6 +86,19 @@ def test_sigkill_leaves_no_rank_and_touches_nothing_else(victim):
         for process in {"yokerun": [launcher], "mpirun": [mpirun], "both": [mpirun, launcher]}[victim]:
             process.kill()
         wait_until(lambda: set(session_members(job.pid)) == {job.pid, bystander.pid}, "only the bystander to remain", 5)
+
+
+def test_sigkill_of_mpirun_too_leaves_no_shared_memory(tiny_shape, tmp_path):
+    shared_memory = tmp_path / "shm"
+    shared_memory.mkdir()
+    command = yoke_command("serve", "--model", tiny_shape, "--random-weights", "--port", 0, ranks=2, launcher="yokerun")
+    env = {f"OMPI_MCA_btl_{name}_backing_directory": shared_memory for name in ("vader", "sm")}
+    with started(command, env=env) as job:
+        assert any("serving" in line for line in job.stderr)
+        assert list(shared_memory.iterdir())
+        os.killpg(job.pid, signal.SIGKILL)
+        assert_all_gone(job)
+    assert not list(shared_memory.iterdir())
 
 
 def test_sigterm_to_mpirun_itself_still_ends_the_job():
