@@ -3,7 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <new>
+#include <system_error>
 #include <vector>
+
+#include "runtime/base/error.h"
 
 namespace yoke {
 namespace {
@@ -109,6 +113,24 @@ Finding blame_stall(const Observation& seen) {
 }
 
 }  // namespace
+
+Complaint to_complaint(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const InputError& input) {
+    return {2, input.what()};
+  } catch (const std::bad_alloc&) {
+    return {1, "out of host memory"};
+  } catch (const std::system_error& system) {
+    // std::thread gives no more than the bare errno.
+    if (system.code() != std::errc::resource_unavailable_try_again) return {1, system.what()};
+    return {1, "cannot start a thread: out of host memory, or at a limit on processes"};
+  } catch (const std::exception& other) {
+    return {1, other.what()};
+  } catch (...) {
+    return {1, "an unknown exception"};
+  }
+}
 
 std::optional<Finding> find_failure(const Observation& seen) {
   if (auto dead = find_dead(seen)) return dead;

@@ -1,6 +1,7 @@
 #pragma once
 // Decides, from what one rank has heard of the others, whether the job has failed and through whom. Pure functions.
 #include <cstdint>
+#include <exception>
 #include <optional>
 #include <span>
 #include <string>
@@ -26,6 +27,8 @@ struct Complaint {
   int status = 1;
   std::string text;
 };
+
+Complaint to_complaint(const std::exception_ptr& error);
 
 // Times are in seconds, on the observer's clock.
 struct RankView {

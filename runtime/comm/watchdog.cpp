@@ -222,6 +222,8 @@ void Watchdog::report_self() {
                   .signal = caught_stop_signal(),
                   .phase = phase_,
                   .last = leaving_};
+  if (stop_signal_ == 0 || beat.phase != Phase::idle || beat.step != views_[rank_].beat.step)
+    stop_ignored_since_ = now_;
   note(rank_, beat);
   for (Peer& peer : peers_) {
     if (peer.told_last || !(beat.last || peer.beats_out.empty())) continue;
@@ -240,12 +242,19 @@ void Watchdog::report_self() {
                       describe_rank(rank_, views_[rank_]) + " is stuck in MPI");
     }
   }
-  if (!complaint && rank_ == 0 && stop_signal_ != 0 && beat.phase < Phase::idle) {
-    complaint = {128 + stop_signal_, fmt::format("stopped by a signal during {}", name_of(beat.phase))};
-  }
+  if (!complaint && rank_ == 0 && stop_signal_ != 0) complaint = complain_of_signal(beat);
   if (!complaint || views_[rank_].complaint) return;
   tell_peers(ByteWriter().value(Notice::complaint).value(complaint->status).list(complaint->text).value(beat).take());
   note(rank_, *complaint);
+}
+
+std::optional<Complaint> Watchdog::complain_of_signal(const Beat& beat) const {
+  const int status = 128 + stop_signal_;
+  if (beat.phase < Phase::idle) {
+    return Complaint{status, fmt::format("stopped by a signal during {}", name_of(beat.phase))};
+  }
+  if (now_ - stop_ignored_since_ <= timeout_) return std::nullopt;
+  return Complaint{status, fmt::format("stopped by a signal, after waiting {:g} s for a reader or client", timeout_)};
 }
 
 void Watchdog::judge() {

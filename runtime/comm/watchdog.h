@@ -68,6 +68,7 @@ class Watchdog final : public Progress {
   void note(int rank, Complaint complaint);
   void listen(Peer& peer);
   void report_self();
+  [[nodiscard]] std::optional<Complaint> complain_of_signal(const Beat& beat) const;
   void judge();
   void announce(const Verdict& verdict);
   void adopt(const Verdict& verdict, bool speak);
@@ -97,8 +98,9 @@ class Watchdog final : public Progress {
 
   // The watching thread's own.
   std::deque<Peer> peers_;
-  std::vector<RankView> views_;  // [ranks]
-  double now_ = 0;               // Skips the time that this process spends suspended.
+  std::vector<RankView> views_;    // [ranks]
+  double now_ = 0;                 // Skips the time that this process spends suspended.
+  double stop_ignored_since_ = 0;  // Since when a job that was asked to stop has run no step.
   std::optional<double> sigterm_at_;
   std::optional<double> found_at_;
   std::optional<double> stopping_at_;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <mutex>
-#include <new>
 #include <optional>
 
 #include "runtime/comm/mpi_group.h"
@@ -14,20 +13,6 @@
 
 namespace yoke {
 namespace {
-
-Complaint to_complaint(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const InputError& input) {
-    return {2, input.what()};
-  } catch (const std::bad_alloc&) {
-    return {1, "out of host memory"};
-  } catch (const std::exception& other) {
-    return {1, other.what()};
-  } catch (...) {
-    return {1, "an unknown exception"};
-  }
-}
 
 void add_job_facts(const JobOptions& options, std::vector<Fact>& facts) {
   facts.push_back({"build", build_id()});

@@ -14,7 +14,8 @@ constexpr std::int64_t kCpuCacheBytes = std::int64_t{2} << 30;
 // A context that would have to shrink below this is of no use.
 constexpr int kSmallestContext = 256;
 
-std::string in_gib(double bytes) { return fmt::format("{:.3g} GiB", bytes / (1 << 30)); }
+// In the unit of `yoke plan`'s table.
+std::string in_gb(double bytes) { return fmt::format("{:.2f} GB", bytes / 1e9); }
 
 }  // namespace
 
@@ -38,9 +39,9 @@ MemoryPlan plan_memory(std::span<const RankMemory> ranks, const EngineOptions& o
     throw InputError(fmt::format(
         "the model does not fit: rank {} needs {} ({} of weights, {} of KV cache for {} tokens, and working memory), "
         "and may use {} of the {} that is free. {}",
-        tightest - ranks.begin(), in_gib(fixed(*tightest) + cache),
-        in_gib(static_cast<double>(tightest->footprint.weights)), in_gib(cache), least_context,
-        in_gib(budget(*tightest)), in_gib(static_cast<double>(tightest->free)),
+        tightest - ranks.begin(), in_gb(fixed(*tightest) + cache),
+        in_gb(static_cast<double>(tightest->footprint.weights)), in_gb(cache), least_context, in_gb(budget(*tightest)),
+        in_gb(static_cast<double>(tightest->free)),
         pages > 0 ? fmt::format("Lower max_model_len to {}, or raise gpu_memory_utilization", pages * kPageTokens)
                   : "Use more GPUs or an int4 checkpoint, raise gpu_memory_utilization, or lower "
                     "max_num_batched_tokens"));

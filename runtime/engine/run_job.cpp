@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <optional>
 
+#include "runtime/base/file.h"
+#include "runtime/comm/blame.h"
 #include "runtime/comm/communicator.h"
 #include "runtime/comm/hard_exit.h"
 #include "runtime/comm/launch.h"
@@ -83,6 +85,7 @@ int run_rank(Job& job, const std::exception_ptr& bad_settings, const std::functi
 }  // namespace
 
 int run_job(const std::function<JobOptions()>& configure, const std::function<int(Job&)>& body) {
+  reserve_standard_streams();
   JobOptions options;
   std::exception_ptr bad_settings;
   try {
@@ -99,8 +102,8 @@ int run_job(const std::function<JobOptions()>& configure, const std::function<in
     auto world = start_mpi(launch, options, hard_exit);
     catch_stop_signals();
     job.emplace(std::move(world), options, &hard_exit);
-  } catch (const std::exception& error) {
-    log::error("rank {} on {}: {}", launch.rank, host_name(), error.what());
+  } catch (...) {
+    log::error("rank {} on {}: {}", launch.rank, host_name(), to_complaint(std::current_exception()).text);
     exit_now(1);
   }
   return run_rank(*job, bad_settings, body);

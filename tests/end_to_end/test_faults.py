@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
@@ -183,3 +184,17 @@ def test_srun_without_a_process_interface_is_refused_once(tiny_shape, task):
     result = run_yoke("generate", "--model", tiny_shape, "--prompt", "x", env=slurm, status=2 if task == 0 else 0)
     assert ("srun --mpi=pmix" in result.stderr) == (task == 0)
     assert not result.stdout
+
+
+def test_sigterm_ends_a_job_whose_output_nobody_reads(tiny_shape, tmp_path):
+    (tmp_path / "in.jsonl").write_text(
+        to_json_lines([{"id": "x" * 10000, "prompt_token_ids": [1], "max_tokens": 1}] * 40)
+    )
+    flags = ["--model", tiny_shape, "--random-weights", "--input", tmp_path / "in.jsonl", "--step-timeout", 1]
+    with started(yoke_command("generate", *flags)) as job:
+        assert select.select([job.stdout], [], [], 60)[0]
+        with pytest.raises(subprocess.TimeoutExpired):
+            job.wait(2)
+        job.terminate()
+        assert job.wait(15) == 143
+        assert errors(job.stderr.read()) == ["stopped by a signal, after waiting 1 s for a reader or client"]

@@ -31,7 +31,8 @@ Buffer allocate(std::size_t bytes) {
   constexpr std::size_t kCacheLine = 64;
   std::size_t room = bytes + kCacheLine;
   void* block = std::calloc(room, 1);
-  if (block == nullptr) throw RunError(fmt::format("out of host memory: cannot allocate {} MiB", bytes >> 20));
+  if (block == nullptr)
+    throw RunError(fmt::format("out of host memory: cannot allocate {} MiB", (bytes + (1 << 20) - 1) >> 20));
   void* start = block;
   return {std::align(kCacheLine, bytes, start, room), [block](void* /*start*/) { std::free(block); }};
 }

@@ -1,6 +1,7 @@
 #include "runtime/comm/blame.h"
 
 #include <map>
+#include <system_error>
 #include <vector>
 
 #include "runtime/comm/launch.h"
@@ -82,6 +83,11 @@ TEST_CASE_METHOD(Scene, "Of several errors the first is reported, with no rank w
   complain(0, 99.5, {2, "no such file"});
   CHECK(message() == "no such file");
   CHECK(finding().verdict.status == 2);
+}
+
+TEST_CASE("A thread that cannot start is explained") {
+  const std::system_error error(std::make_error_code(std::errc::resource_unavailable_try_again));
+  CHECK(to_complaint(std::make_exception_ptr(error)).text.starts_with("cannot start a thread: out of host memory"));
 }
 
 TEST_CASE("The launcher is recognized from the environment") {

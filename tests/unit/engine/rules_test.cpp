@@ -83,12 +83,12 @@ TEST_CASE("The KV cache is what the tightest rank can hold") {
   SECTION("and a set context does not") {
     options.max_model_len = 131072;
     CHECK_THROWS_WITH(plan_memory(ranks, options, 131072, true),
-                      HAS_TEXT("rank 1 needs 24 GiB") && HAS_TEXT("Lower max_model_len to 65536"));
+                      HAS_TEXT("rank 1 needs 25.77 GB") && HAS_TEXT("Lower max_model_len to 65536"));
   }
   SECTION("and weights that cannot fit say so") {
     ranks[0].free = 20 * kGiB;
     CHECK_THROWS_WITH(plan_memory(ranks, options, 8192, true),
-                      HAS_TEXT("rank 0 needs 16 GiB") && HAS_TEXT("10 GiB of the 20 GiB that is free"));
+                      HAS_TEXT("rank 0 needs 17.20 GB") && HAS_TEXT("10.74 GB of the 21.47 GB that is free"));
   }
 }
 
