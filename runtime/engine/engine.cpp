@@ -19,6 +19,17 @@ struct TextTools {
   std::optional<ChatTemplate> chat_template;
 };
 
+// Tokenizing goes on past the context, so that check() can give the length of a prompt that nearly fits.
+template <class Encode>
+std::vector<std::int32_t> encode_within(int context, Encode encode) {
+  try {
+    return encode(2 * static_cast<std::size_t>(context));
+  } catch (const TextTooLong& error) {
+    throw TextTooLong(
+        fmt::format("{}, but the model's maximum context length is {} (max_model_len)", error.what(), context));
+  }
+}
+
 }  // namespace
 
 struct Engine::Parts {
@@ -89,13 +100,17 @@ const ModelInfo& Engine::info() const { return parts_->model.info; }
 
 const Tokenizer* Engine::tokenizer() const { return parts_->text.tokenizer ? &*parts_->text.tokenizer : nullptr; }
 
-Prompt Engine::text_prompt(std::string_view text) const { return {parts_->tokenizer().encode(text), false}; }
+Prompt Engine::text_prompt(std::string_view text) const {
+  const auto encode = [&](std::size_t limit) { return parts_->tokenizer().encode(text, true, limit); };
+  return {encode_within(info().max_model_len, encode), false};
+}
 
 Prompt Engine::chat_prompt(const Json& messages, const Json* variables) const {
   const Tokenizer& encoder = parts_->tokenizer();
   const std::optional<ChatTemplate>& chat_template = parts_->text.chat_template;
   if (!chat_template) throw InputError("this model has no chat template, so it takes raw prompts only");
-  return {chat_template->encode(encoder, messages, variables), true};
+  const auto encode = [&](std::size_t limit) { return chat_template->encode(encoder, messages, variables, limit); };
+  return {encode_within(info().max_model_len, encode), true};
 }
 
 void Engine::check(const Prompt& prompt, const SamplingOptions& sampling) const {

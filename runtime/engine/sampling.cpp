@@ -56,6 +56,7 @@ void check_request(const Prompt& prompt, const SamplingOptions& sampling, const 
     require_token("logit_bias", token, model);
     require_range("a logit_bias", bias, -100.F, 100.F);
   }
+  require_range<std::size_t>("the number of stop_token_ids", sampling.stop_token_ids.size(), 0, 1024);
   for (const std::int32_t token : sampling.stop_token_ids) require_token("stop_token_ids", token, model);
   check_stop_strings(sampling.stop, has_tokenizer);
 

@@ -132,12 +132,21 @@ struct CompletionReply::Parts {
     }
   }
 
-  Json report(int index, bool with_role) {
+  // The official client's stream helper counts a choice's first logprobs twice unless this comes before them.
+  [[nodiscard]] std::string role_chunk(int index) const {
+    const Json choice{{"index", index},
+                      {"delta", {{"role", "assistant"}, {"content", ""}}},
+                      {"logprobs", nullptr},
+                      {"finish_reason", nullptr}};
+    return envelope(Json::array({choice}), nullptr);
+  }
+
+  Json report(int index) {
     Choice& choice = choices[index];
     Json object{{"index", index}};
     if (request.is_chat) {
       Json& message = object[request.stream ? "delta" : "message"];
-      if (with_role) message["role"] = "assistant";
+      if (!request.stream) message["role"] = "assistant";
       message["content"] = std::exchange(choice.text, {});
     } else {
       object["text"] = std::exchange(choice.text, {});
@@ -189,7 +198,9 @@ std::string CompletionReply::add(int choice, const Event& event) {
   state.text += event.text;
   state.finish = event.finish;
   if (event.finish) --parts.unfinished;
-  return parts.request.stream ? parts.envelope(Json::array({parts.report(choice, is_first)}), nullptr) : "";
+  if (!parts.request.stream) return "";
+  const std::string opening = is_first && parts.request.is_chat ? parts.role_chunk(choice) : "";
+  return opening + parts.envelope(Json::array({parts.report(choice)}), nullptr);
 }
 
 bool CompletionReply::finished() const { return parts_->unfinished == 0; }
@@ -200,7 +211,7 @@ std::string CompletionReply::ending() {
   if (parts.request.stream) {
     return (parts.request.stream_usage ? parts.envelope(reported, parts.usage()) : "") + server_sent_event("[DONE]");
   }
-  for (int choice = 0; choice < parts.request.choices(); ++choice) reported.push_back(parts.report(choice, true));
+  for (int choice = 0; choice < parts.request.choices(); ++choice) reported.push_back(parts.report(choice));
   return parts.envelope(std::move(reported), parts.usage());
 }
 

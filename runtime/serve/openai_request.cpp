@@ -7,14 +7,14 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/nearest_name.h"
+#include "runtime/text/tokenizer.h"
 
 namespace yoke {
 namespace {
 
 // OpenAI's options that are not implemented, each with the one value, as JSON, that asks for nothing.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 19> kUnimplemented{{
+constexpr std::array<std::pair<std::string_view, std::string_view>, 18> kUnimplemented{{
     {"audio", ""},
-    {"best_of", "1"},
     {"function_call", R"("none")"},
     {"functions", "[]"},
     {"metadata", "{}"},
@@ -94,6 +94,7 @@ constexpr std::array kOptions{
     Option{"stream_options", Route::both, READ(r.stream_usage = wants_usage(f))},
     Option{"user", Route::both, read_label},
     Option{"prompt", Route::text, READ(r.prompts = read_prompts(f))},
+    Option{"best_of", Route::both, read_later},
     Option{"echo", Route::text, READ(r.echo = f.boolean())},
     Option{"logprobs", Route::text, read_text_logprobs},
     Option{"messages", Route::chat, read_later},
@@ -120,13 +121,17 @@ void read_option(const Field& field, CompletionRequest& request) {
   field.refuse_name(names);
 }
 
+[[noreturn]] void refuse_length(const CompletionRequest& request, const std::string& message) {
+  throw ApiError(400, "context_length_exceeded", request.is_chat ? "messages" : "prompt", message);
+}
+
 void check_length(const CompletionRequest& request, const Prompt& prompt, int max_model_len) {
   const std::int64_t wanted = request.limits_tokens ? request.sampling.max_tokens.value_or(1) : 1;
   if (std::ssize(prompt.tokens) + wanted <= max_model_len) return;
-  throw ApiError(400, "context_length_exceeded", request.is_chat ? "messages" : "prompt",
-                 fmt::format("the model's maximum context length is {} tokens, but the prompt has {} and the reply "
-                             "needs room for {}",
-                             max_model_len, prompt.tokens.size(), wanted));
+  refuse_length(request,
+                fmt::format("the model's maximum context length is {} tokens, but the prompt has {} and the reply "
+                            "needs room for {}",
+                            max_model_len, prompt.tokens.size(), wanted));
 }
 
 }  // namespace
@@ -141,6 +146,9 @@ CompletionRequest read_completion_request(const Json& body, bool is_chat, const 
       request.limits_tokens = true;
     }
   }
+  // The best n of n are all of them.
+  if (const Json* best_of = find_member(body, "best_of"); best_of != nullptr && *best_of != 1 && *best_of != request.n)
+    refuse_option("best_of");
   request.sampling.prompt_logprobs = request.echo && request.logprobs;
 
   const char* input = is_chat ? "messages" : "prompt";
@@ -155,8 +163,13 @@ CompletionRequest read_completion_request(const Json& body, bool is_chat, const 
   return request;
 }
 
-void tokenize_and_check(CompletionRequest& request, const Json& body, const Engine& engine) {
+void tokenize_and_check(CompletionRequest& request, const Json& body, const Engine& engine) try {
   if (request.is_chat) {
+    // Each message takes a token or more, and rendering so many would take seconds.
+    if (std::ssize(body.at("messages")) > engine.info().max_model_len) {
+      throw TextTooLong(fmt::format("there are more messages than the model's maximum context length of {} tokens",
+                                    engine.info().max_model_len));
+    }
     const Json* variables = find_member(body, "chat_template_kwargs");
     if (variables != nullptr) variables = &Field{"chat_template_kwargs", *variables}.object();
     request.prompts = {
@@ -167,6 +180,8 @@ void tokenize_and_check(CompletionRequest& request, const Json& body, const Engi
     check_length(request, input.prompt, engine.info().max_model_len);
     engine.check(input.prompt, request.sampling);
   }
+} catch (const TextTooLong& error) {
+  refuse_length(request, error.what());
 }
 
 }  // namespace yoke

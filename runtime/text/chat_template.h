@@ -29,8 +29,9 @@ class ChatTemplate {
 
   // The prompt's tokens. The template writes BOS where the model wants one, so the post-processor adds no second.
   [[nodiscard]] std::vector<std::int32_t> encode(const Tokenizer& tokenizer, const Json& messages,
-                                                 const Json* variables = nullptr) const {
-    return tokenizer.encode(render(messages, variables), false);
+                                                 const Json* variables = nullptr,
+                                                 std::size_t token_limit = SIZE_MAX) const {
+    return tokenizer.encode(render(messages, variables), false, token_limit);
   }
 
  private:

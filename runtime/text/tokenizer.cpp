@@ -42,7 +42,8 @@ std::optional<Tokenizer> Tokenizer::load(const std::filesystem::path& folder) {
   }
 }
 
-std::vector<std::int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+std::vector<std::int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens,
+                                            std::size_t token_limit) const {
   if (text.size() > kMaxTextBytes) {
     throw InputError(fmt::format("the text has {} bytes, over the limit of {}", text.size(), kMaxTextBytes));
   }
@@ -51,7 +52,12 @@ std::vector<std::int32_t> Tokenizer::encode(std::string_view text, bool add_spec
   }
   const tokenizing::Parts& parts = *parts_;
   std::vector<std::int32_t> ids;
-  PieceSink encode_piece = [&](Piece word) { parts.model.encode(word.text, ids); };
+  PieceSink encode_piece = [&](Piece word) {
+    if (ids.size() + word.text.size() / parts.model.longest_token() > token_limit) {
+      throw TextTooLong(fmt::format("the prompt has over {} tokens", token_limit));
+    }
+    parts.model.encode(word.text, ids);
+  };
   for (auto step = parts.pre_tokenizers.rbegin(); step != parts.pre_tokenizers.rend(); ++step) {
     encode_piece = [step, next = std::move(encode_piece)](Piece piece) { (*step)(piece, next); };
   }

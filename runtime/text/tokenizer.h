@@ -8,12 +8,18 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/base/error.h"
 #include "runtime/base/json.h"
 
 namespace yoke {
 namespace tokenizing {
 struct Parts;
 }
+
+class TextTooLong : public InputError {
+ public:
+  using InputError::InputError;
+};
 
 // A BPE tokenizer from tokenizer.json. Immutable: copies are cheap, and any thread may use it.
 class Tokenizer {
@@ -25,8 +31,9 @@ class Tokenizer {
   static std::optional<Tokenizer> load(const std::filesystem::path& folder);
 
   // `add_special_tokens` applies the post-processor, which adds BOS for some families: right for a raw prompt.
-  // Throws InputError unless `text` is UTF-8.
-  [[nodiscard]] std::vector<std::int32_t> encode(std::string_view text, bool add_special_tokens = true) const;
+  // Throws InputError unless `text` is UTF-8. Gives up with TextTooLong once it is sure to pass `token_limit`.
+  [[nodiscard]] std::vector<std::int32_t> encode(std::string_view text, bool add_special_tokens = true,
+                                                 std::size_t token_limit = SIZE_MAX) const;
 
   // Always UTF-8. For generated tokens use StreamDecoder, which keeps a continuation's leading space.
   [[nodiscard]] std::string decode(std::span<const std::int32_t> ids, bool skip_special_tokens = true) const;

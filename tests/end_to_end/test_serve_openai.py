@@ -68,9 +68,18 @@ def test_chat_stream_joins_to_the_whole_reply(client):
     )
     assert chunks[0].choices[0].delta.role == "assistant"
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
-    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 4 + ["length"]
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 5 + ["length"]
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
     assert last.usage.prompt_tokens_details.cached_tokens >= 32
+
+
+def test_the_stream_helper_gets_each_logprob_once(client):
+    options = {"messages": QUESTION, "max_tokens": 20, "n": 2, "logprobs": True, "stop": " of", **GREEDY}
+    with client.chat.completions.stream(**options) as stream:
+        choices = stream.get_final_completion().choices
+    assert [[score.token for score in choice.logprobs.content] for choice in choices] == [
+        ["The", " capital", " of"]
+    ] * 2
 
 
 def test_a_reply_can_be_sent_back_as_history(client):
@@ -113,6 +122,7 @@ def test_seed_and_n(client):
     assert len(set(three)) == 3
     assert texts(seed=7) == three[:1]
     assert texts([COUNTING, "Once upon a time"], seed=7, n=2)[2:] == three[:2]
+    assert texts(seed=7, n=3, best_of=3) == three
     assert texts(seed=8) != three[:1]
 
 
@@ -163,6 +173,7 @@ def test_penalties_and_bias_reach_the_sampler(client, reference):
         ({"extra_body": {"temprature": 1}}, "temprature"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "image_url"),
         ({"messages": []}, "messages"),
+        ({"extra_body": {"best_of": 2}}, "best_of"),
         ({"top_p": 2}, "top_p"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"max_tokens": 250}, "context length"),
@@ -174,6 +185,25 @@ def test_refusals_name_their_cause(client, options, named):
         client.chat.completions.create(**{"messages": QUESTION, **GREEDY, **options})
     assert named in refusal.value.body["message"]
     assert refusal.value.body.keys() == {"message", "type", "param", "code"}
+
+
+@pytest.mark.parametrize(
+    ("text", "messages", "cause"),
+    [
+        ("word ", 0, "over 512 tokens"),
+        ("aaaaa", 0, "over 512 tokens"),
+        ("word ", 1, "over 512 tokens"),
+        ("", 257, "more messages"),
+    ],
+)
+def test_a_huge_prompt_is_refused_without_being_counted(client, text, messages, cause):
+    text *= 1_500_000
+    with pytest.raises(openai.BadRequestError, match=cause) as refusal:
+        if messages:
+            client.chat.completions.create(messages=[{"role": "user", "content": text}] * messages, **GREEDY)
+        else:
+            client.completions.create(prompt=text, **GREEDY)
+    assert refusal.value.code == "context_length_exceeded"
 
 
 def test_wrong_model_and_key(server, client):

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <bit>
 #include <queue>
 
@@ -43,6 +44,7 @@ void Bpe::add_token(std::string_view spelling, std::int32_t id) {
   vocabulary_[slot_of(spelling, hash)] = {hash, static_cast<std::uint32_t>(spellings_.size()),
                                           static_cast<std::uint32_t>(spelling.size()), id};
   spellings_ += spelling;
+  longest_token_ = std::max(longest_token_, spelling.size());
 }
 
 void Bpe::add_merge(std::string_view left, std::string_view right) {

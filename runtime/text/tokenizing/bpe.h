@@ -25,6 +25,8 @@ class Bpe {
   void set_options(const Options& options) { options_ = options; }
 
   [[nodiscard]] std::optional<std::int32_t> find(std::string_view spelling) const;
+  // In bytes of spelling.
+  [[nodiscard]] std::size_t longest_token() const { return longest_token_; }
 
   // Appends to `ids`, in O(n log n).
   void encode(std::string_view word, std::vector<std::int32_t>& ids) const;
@@ -55,6 +57,7 @@ class Bpe {
   std::vector<Entry> vocabulary_;
   std::vector<Merge> merges_;
   std::int32_t merge_count_ = 0;
+  std::size_t longest_token_ = 1;
 };
 
 }  // namespace yoke::tokenizing
