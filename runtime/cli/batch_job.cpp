@@ -113,8 +113,9 @@ class OrderedRequests final : public RequestSource {
 void log_summary(const BatchTally& tally, const BatchTally& resumed, const EngineStats& stats,
                  Clock::time_point start) {
   const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
-  log::info("{} requests in {:.1f} s: {} prompt tokens ({} cached), {} generated, {:.1f} tokens/s",
-            tally.records - resumed.records, seconds, stats.prompt_tokens, stats.cached_tokens, stats.generated_tokens,
+  const std::uint64_t requests = tally.records - resumed.records;
+  log::info("{} request{} in {:.1f} s: {} prompt tokens ({} cached), {} generated, {:.1f} tokens/s", requests,
+            requests == 1 ? "" : "s", seconds, stats.prompt_tokens, stats.cached_tokens, stats.generated_tokens,
             static_cast<double>(stats.generated_tokens) / seconds);
   if (tally.errors > 0) log::error("{} of {} lines are bad, and have an error record", tally.errors, tally.records);
 }

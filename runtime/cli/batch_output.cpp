@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <thread>
 
 #include "runtime/base/log.h"
 #include "runtime/cli/batch_record.h"
@@ -20,6 +21,17 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kStateFormat = 1;
+constexpr std::string_view kStateStart = R"({"format":)";
+// Ranks outlive a killed launcher by a second or two, and hold their lock until then.
+constexpr std::chrono::seconds kResumePatience{5};
+
+void refuse_if_input(const fs::path& written, const GenerateOptions& options) {
+  std::error_code unreadable;
+  const fs::path input = options.input == "-" ? "/dev/stdin" : options.input;
+  if (fs::is_regular_file(written, unreadable) && fs::equivalent(written, input, unreadable)) {
+    throw InputError(fmt::format("{} is both the input and the output", written.string()));
+  }
+}
 
 // FNV-1a. Stored digests must mean the same in every release, which rules out std::hash.
 class Digest {
@@ -67,11 +79,9 @@ void BatchOutput::check_destination(const GenerateOptions& options) {
   const fs::file_status status = fs::status(path_, unreadable);
   is_stream_ = path_.empty() || fs::is_other(status);
   if (is_stream_ && options.resume) throw InputError("--resume needs a regular file as --output");
+  refuse_if_input(path_.empty() ? "/dev/stdout" : path_, options);
   if (is_stream_) return;
   if (fs::is_directory(status)) throw InputError(fmt::format("{} is a folder, not a file", path_.string()));
-  if (fs::equivalent(path_, options.input == "-" ? "/dev/stdin" : options.input, unreadable)) {
-    throw InputError(fmt::format("{} is both the input and the output", path_.string()));
-  }
   if (fs::exists(status) && !options.resume && !options.overwrite) {
     throw InputError(
         fmt::format("{} exists; give --resume to finish it, or --overwrite to replace it", path_.string()));
@@ -79,15 +89,30 @@ void BatchOutput::check_destination(const GenerateOptions& options) {
   if (::access((fs::absolute(path_).parent_path() / ".").c_str(), W_OK) != 0) {
     throw InputError(fmt::format("cannot write to the folder of {}: {}", path_.string(), errno_text()));
   }
-  if (fs::exists(status)) open_locked(0);
+  check_state_path(options);
+  if (fs::exists(status)) open_locked(0, options.resume ? kResumePatience : std::chrono::seconds());
 }
 
-void BatchOutput::open_locked(int flags) {
+// A file of the user's may have the name that the job's state needs.
+void BatchOutput::check_state_path(const GenerateOptions& options) const {
+  refuse_if_input(state_path(), options);
+  if (options.overwrite || !fs::exists(state_path())) return;
+  std::string start(kStateStart.size(), '\0');
+  std::ifstream(state_path(), std::ios::binary).read(start.data(), std::ssize(start));
+  if (start == kStateStart) return;
+  throw InputError(fmt::format("{} is damaged or is no job's state; move it, or give --overwrite to start again",
+                               state_path().string()));
+}
+
+void BatchOutput::open_locked(int flags, std::chrono::seconds patience) {
   file_ = FileDescriptor(::open(path_.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC | flags, 0666));
   if (!file_) throw InputError(fmt::format("cannot write {}: {}", path_.string(), errno_text()));
+  const auto deadline = std::chrono::steady_clock::now() + patience;
   // Some cluster file systems have no locks, so only a lock that is held is an obstacle.
-  if (!is_stream_ && ::flock(file_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    throw InputError(fmt::format("another job is writing {}", path_.string()));
+  while (!is_stream_ && ::flock(file_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    if (std::chrono::steady_clock::now() >= deadline)
+      throw InputError(fmt::format("another job is writing {}", path_.string()));
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
   }
 }
 

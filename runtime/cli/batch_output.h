@@ -1,6 +1,7 @@
 #pragma once
 // Where a batch job's records go. The output file is its own record of progress, so no moment is a bad one for a kill.
 // Beside it, OUTPUT.resume says what the job was, and is written once, before the first record.
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -38,7 +39,8 @@ class BatchOutput {
 
  private:
   void check_destination(const GenerateOptions& options);
-  void open_locked(int flags);
+  void check_state_path(const GenerateOptions& options) const;
+  void open_locked(int flags, std::chrono::seconds patience = {});
   void survey(LineReader& input, Progress& progress);
   void read_state();
   void skip_finished(LineReader& input, Progress& progress);

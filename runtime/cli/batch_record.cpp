@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "runtime/serve/request_fields.h"
@@ -16,8 +18,16 @@ Json parse_line(const Line& line) {
   return request;
 }
 
+// The parser rounds a whole number beyond 64 bits, such as a UUID's.
+bool may_be_rounded(const Json& value) {
+  if (value.is_structured()) return std::any_of(value.begin(), value.end(), may_be_rounded);
+  return value.is_number_float() && std::abs(value.get<double>()) >= 0x1p63;
+}
+
 std::string id_of(const Json& request, std::uint64_t index) {
   const Json* id = find_member(request, "id");
+  if (id != nullptr && may_be_rounded(*id))
+    throw InputError("'id' has a number too large to copy exactly; put it in quotes");
   return id != nullptr ? dump_json(*id) : std::to_string(index);
 }
 

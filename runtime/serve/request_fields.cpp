@@ -16,7 +16,11 @@ namespace {
 
 std::uint64_t read_seed(const Field& field) {
   if (field.value.is_number_integer()) return field.value.get<std::uint64_t>();
-  return static_cast<std::uint64_t>(field.integer(std::numeric_limits<int>::min()));
+  // Data frames write whole numbers as 8.0, which from 2^53 on may have been rounded.
+  const double seed = field.value.is_number() ? field.value.get<double>() : NAN;
+  if (seed != std::floor(seed) || std::abs(seed) >= 0x1p53)
+    field.refuse("a whole number of up to 64 bits, without quotes");
+  return static_cast<std::uint64_t>(static_cast<std::int64_t>(seed));
 }
 
 std::vector<std::string> read_stop(const Field& field) {

@@ -1,11 +1,13 @@
 """yoke generate over JSON Lines: order, bad lines, files as people save them, and resuming after a kill."""
 
+import fcntl
 import json
 import os
 import random
 import shutil
 import signal
 import subprocess
+import threading
 
 import pytest
 from harness import (
@@ -82,6 +84,9 @@ def test_bad_lines_get_error_records_and_the_rest_run(batch):
         '{"prompt_token_ids": [1.5]}': "prompt_token_ids",
         '{"prompt_token_ids": [512]}': "token id 512",
         json.dumps({"prompt_token_ids": [1] * 4096}): "max_model_len",
+        json.dumps({"id": [2**64 + 1], "prompt_token_ids": [1]}): "put it in quotes",
+        json.dumps({"prompt_token_ids": [1], "stop_token_ids": [1] * 1025}): "number of stop_token_ids",
+        '{"prompt_token_ids": [1], "seed": 1.5}': "'seed' must be a whole number",
         "[" * 1000: "nested",
         '"' + "a" * (17 << 20): "longer than the limit",
     }
@@ -176,12 +181,42 @@ def test_a_signal_keeps_what_is_finished(batch, launcher, ending):
     requests = batch.write(1200)
     with started(batch.command("--max-num-seqs", 4, launcher=launcher, ranks=2 if launcher else 1)) as process:
         wait_until(batch.size, "some output")
-        assert "another job is writing" in batch.run("--resume", status=2)
+        assert "another job is writing" in batch.run("--overwrite", status=2)
         process.send_signal(ending)
         assert process.wait(20) == 128 + ending
     assert 0 < len(batch.records()) < len(requests)
     batch.run("--resume")
     assert shape_of(batch.records()) == shape_asked(requests)
+
+
+def test_resume_waits_for_the_ranks_of_a_killed_job(batch):
+    requests = batch.write(3)
+    with batch.output.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        threading.Timer(2, held.close).start()
+        batch.run("--resume")
+        assert held.closed
+    assert shape_of(batch.records()) == shape_asked(requests)
+
+
+def test_neither_state_nor_records_land_on_a_file_of_the_user(batch):
+    batch.input = batch.output.with_suffix(".jsonl.resume")
+    batch.write(3)
+    before = batch.input.read_text()
+    assert "both the input and the output" in batch.run("--overwrite", status=2)
+    with batch.input.open("a") as appended:
+        command = yoke_command("generate", "--model", batch.model, "--input", batch.input, *FLAGS)
+        assert subprocess.run(list(map(str, command)), stdout=appended, timeout=60, check=False).returncode == 2
+    kept, batch.input = batch.input, batch.output.with_name("other.jsonl")
+    batch.write(3)
+    assert "no job's state" in batch.run(status=2)
+    assert kept.read_text() == before
+
+
+def test_a_seed_from_a_data_frame_is_the_same_seed(batch):
+    requests = [{"id": 0, "prompt_token_ids": [1], "max_tokens": 8, "seed": seed} for seed in (2**40, 2.0**40, 0)]
+    whole, floating, other = (record["token_ids"] for record in generate(batch.model, requests, *FLAGS))
+    assert whole == floating != other
 
 
 def test_resume_refuses_another_job(batch, tmp_path):
