@@ -51,6 +51,8 @@ class FlatReader final : public YAML::EventHandler {
     if (next_ == Next::document) throw YAML::Exception(mark, kNotSettings);
     if (tag.size() > 1 && tag.front() == '!') throw YAML::Exception(mark, "text that starts with ! needs quotes");
     if (next_ == Next::key) {
+      // What follows the name is a value, which may be a secret.
+      if (text.find_first_of(":= \t") != std::string::npos) throw YAML::Exception(mark, kNotSettings);
       entries.push_back({text, mark.line + 1});
       next_ = Next::value;
       return;
@@ -62,7 +64,13 @@ class FlatReader final : public YAML::EventHandler {
   void OnNull(const YAML::Mark& mark, YAML::anchor_t /*anchor*/) override {
     if (next_ == Next::key) throw YAML::Exception(mark, kNotSettings);
     if (next_ == Next::item) throw YAML::Exception(mark, "a list item is empty; text such as null or # needs quotes");
-    if (next_ == Next::value) next_ = Next::key;
+    if (next_ != Next::value) return;
+    entries.back().is_blank = mark.line >= entries.back().line;  // A missing value is marked where the next thing is.
+    next_ = Next::key;
+  }
+
+  void OnAnchor(const YAML::Mark& mark, const std::string& /*name*/) override {
+    throw YAML::Exception(mark, "YAML anchors are not supported; text that starts with & needs quotes");
   }
 
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t /*anchor*/) override {
@@ -71,7 +79,7 @@ class FlatReader final : public YAML::EventHandler {
 
  private:
   enum class Next : std::uint8_t { document, key, value, item };
-  static constexpr const char* kNotSettings = "expected a line of the form `name: value`";
+  static constexpr const char* kNotSettings = "expected a line of the form `name: value`, with a space after the colon";
 
   [[noreturn]] void refuse_nesting(const YAML::Mark& mark) const {
     if (next_ == Next::document || next_ == Next::key) throw YAML::Exception(mark, kNotSettings);

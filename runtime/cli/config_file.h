@@ -12,6 +12,7 @@ struct ConfigEntry {
   int line;
   std::vector<std::string> values;  // None for a null.
   bool is_list = false;
+  bool is_blank = false;  // Nothing follows the colon, or only a comment.
 };
 
 // Flat YAML: names, each with a value or a list of values. Repeated names are all returned.

@@ -1,5 +1,6 @@
 #include <mutex>
 #include <nlohmann/json.hpp>
+#include <thread>
 #include <utility>
 
 #include "runtime/base/log.h"
@@ -88,8 +89,11 @@ int print_replies(Job& job, const Settings& settings) {
   if (!done) print_result("\n");
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   const std::uint64_t tokens = engine.stats().generated_tokens;
-  log::info("{} tokens in {:.2f} s, {:.1f} tokens/s", tokens, seconds, static_cast<double>(tokens) / seconds);
   engine.close();
+  // mpirun relays stdout and stderr apart, and the summary must not overtake the reply's last words.
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  log::info("{} token{} in {:.2f} s, {:.1f} tokens/s", tokens, tokens == 1 ? "" : "s", seconds,
+            static_cast<double>(tokens) / seconds);
   return done ? 0 : status_after_signal(job.stop_signal());
 }
 

@@ -20,6 +20,10 @@ void set_model(Settings& settings, const SettingValue& value) {
 }
 
 void set_dtype(Settings& settings, const SettingValue& value) {
+  if (value.typed == "half" || value.typed == "float") {  // vLLM's short names.
+    settings.engine.dtype = value.typed == "half" ? DType::float16 : DType::float32;
+    return;
+  }
   constexpr std::array<std::optional<DType>, 4> kTypes{std::nullopt, DType::bfloat16, DType::float16, DType::float32};
   settings.engine.dtype = kTypes.at(value.choice({"auto", "bfloat16", "float16", "float32"}));
 }

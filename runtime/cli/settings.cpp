@@ -57,6 +57,7 @@ std::string advice_for_unknown(std::string_view name, std::optional<Command> fla
   if (key == "tensor_parallel_size" || key == "tp") {
     return "the tensor-parallel size is the rank count (yokerun -np N) over pipeline_parallel_size";
   }
+  if (key == "quantization") return "the checkpoint's config.json says how it is quantized";
   std::vector<std::string_view> names;
   for (const SettingGroup& group : setting_groups()) {
     if (flag_of_command && !takes(group, *flag_of_command)) continue;
@@ -78,6 +79,8 @@ class FlagReader {
   CommandLine read() {
     while (!words_.empty() && line_.reply.empty()) {
       const std::string word = take();
+      if (with_underscores(flag_) == "__api_key" && !word.starts_with('-'))
+        throw InputError("--api-key takes one value");
       const std::size_t equals = word.find('=');
       flag_ = word.substr(0, equals);
       attached_ = equals == std::string::npos ? std::nullopt : std::optional(word.substr(equals + 1));
@@ -158,6 +161,9 @@ std::vector<Assignment> read_config(const std::filesystem::path& file) {
       if (earlier == setting) throw InputError(fmt::format("{} is repeated; line {} sets it too", origin, line));
     }
     lines.emplace_back(setting, entry.line);
+    // Taking this for no key would open the server to all.
+    if (entry.is_blank && setting->name == "api_key")
+      throw InputError(origin + " is empty; a key that starts with # needs quotes");
     if (entry.is_list && setting->arity == Arity::one) throw InputError(origin + " takes one value, not a list");
     for (const std::string& value : entry.values) assignments.push_back({setting, {value, origin, file.parent_path()}});
   }
@@ -215,6 +221,12 @@ Settings read_settings(std::span<const std::string> arguments) {
   // The variable beats the file, as the flag does: yokerun turns the flag into it.
   if (const char* key = std::getenv("YOKE_API_KEY"); key != nullptr && *key != '\0') settings.server.api_key = key;
   for (const auto& [setting, value] : line.assignments) setting->apply(settings, value);
+  // HTTP drops these, so no client could send the key. They come from a key file's line end.
+  if (const std::string& key = settings.server.api_key;
+      !key.empty() && (key.find_first_of("\r\n") != std::string::npos || key.ends_with(' ')) &&
+      settings.command == Command::serve) {
+    throw InputError("the API key has a line break in it, or ends with a space");
+  }
   if (settings.engine.model.empty()) settings.engine.model = kDefaultModel;
   if (settings.server.served_model_name.empty()) settings.server.served_model_name = settings.engine.model;
   if (settings.command == Command::generate) check_generate(settings.generate);

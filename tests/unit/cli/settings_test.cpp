@@ -30,6 +30,11 @@ TEST_CASE_METHOD(Config, "A flag beats the file, and replaces its lists and prom
   CHECK(read(text, {"--cuda-graphs"}).job.cuda_graphs);
 }
 
+TEST_CASE("vLLM's short names for types are understood") {
+  CHECK(read_settings(Words{"serve", "--dtype", "half"}).engine.dtype == DType::float16);
+  CHECK(read_settings(Words{"serve", "--dtype", "float"}).engine.dtype == DType::float32);
+}
+
 TEST_CASE("Booleans take every usual form") {
   for (const char* flag : {"--cuda-graphs=false", "--no-cuda-graphs", "--cuda_graphs=OFF"}) {
     CHECK_FALSE(read_settings(Words{"serve", flag, "--port", "1"}).job.cuda_graphs);
@@ -63,6 +68,7 @@ TEST_CASE_METHOD(Config, "A config as people save it reads like a clean one") {
 TEST_CASE_METHOD(Config, "A bad config names its line and the cause") {
   const auto [text, message] = GENERATE(table<std::string, std::string>({
       {"port: 1\ntemprature: 1", "job.yaml:2: unknown setting 'temprature'; did you mean temperature?"},
+      {"quantization: awq", "config.json says"},
       {"temp: 1", "did you mean temperature?"},
       {"tensor_parallel_size: 2", "yokerun -np"},
       {"top_k: 1\nport: 1\ntop-k: 2", "job.yaml:3: top_k is repeated; line 1"},
@@ -86,6 +92,16 @@ TEST_CASE_METHOD(Config, "A bad config names its line and the cause") {
       {std::string(2 << 20, '#'), "limit"},
   }));
   CHECK_THROWS_WITH(read(text), HAS_TEXT(message));
+}
+
+TEST_CASE_METHOD(Config, "A mistyped API key is neither shown nor taken for no key") {
+  const char* line = GENERATE("api_key:SECRET", "api_key=SECRET", "api_key SECRET", "api_key: &SECRET",
+                              "api_key: #SECRET", "api_key:", R"(api_key: "SECRET\r")");
+  const std::string text = std::string("port: 1\n") + line + GENERATE("", "\ntop_k: 1\n");
+  CHECK_THROWS_WITH(read(text), !HAS_TEXT("SECRET"));
+  CHECK_THROWS_WITH(read("", {"--api-key", "a", "SECRET"}), "--api-key takes one value");
+  CHECK(read("api_key: null\nport: 1").server.api_key.empty());
+  CHECK(read("api_key: '#a b'").server.api_key == "#a b");
 }
 
 TEST_CASE("A bad command line names the cause") {
