@@ -84,7 +84,7 @@ class Runner:
         self.device, self.sizes, self.scratch, self.environment = device, sizes, scratch, environment
         self.folder = functools.cache(self._make_folder)
         self.reference = functools.lru_cache(4)(self._load_reference)
-        self._capacity = min(max(len(os.sched_getaffinity(0)) - 2, 4), 14)
+        self._capacity = min(max(len(os.sched_getaffinity(0)) - 2, 4), 8)
         self._cores = threading.Semaphore(self._capacity)
         self._turn = threading.Lock()
         self._futures = {}
