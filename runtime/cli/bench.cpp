@@ -50,10 +50,9 @@ void bench_steps(Job& job, const Settings& settings) {
   for (const DecodeCase shape : cases.decode) options = with_room_for(options, shape.batch);
 
   Engine engine(job, options);
-  // Collective, and over on every rank before a step may use the back end.
-  const double bandwidth = job.backend().measure_read_bandwidth();
-  job.mesh().world.barrier();
   if (job.rank() != 0) return engine.close();
+  // On one rank alone: ranks that share a device would each see a part of its bandwidth.
+  const double bandwidth = job.backend().measure_read_bandwidth();
   StepTimer timer(job, engine, bench_sampling(settings.sampling));
   for (const DecodeCase shape : cases.decode) timer.check(shape);
   for (const int tokens : cases.prefill) timer.check_prefill(tokens);
