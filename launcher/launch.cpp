@@ -59,6 +59,17 @@ void relay_our_signals(CommandLine& line) {
   line.environment["PRTE_MCA_" + name] = signals;
 }
 
+// The starts of lines after which a job on several hosts can only end. mpirun gives no other sign of that.
+Words failure_marks(const CommandLine& line, const Cluster& cluster) {
+  if (cluster.is_local) return {};
+  Words marks{"-----\nMPI_ABORT was invoked on rank "};
+  const auto runs_yoke = [](const Context& context) {
+    return context.program.empty() || std::filesystem::path(context.program[0]).filename() == "yoke";
+  };
+  if (std::ranges::all_of(line.contexts, runs_yoke)) marks.emplace_back("\nyoke: error: rank ");
+  return marks;
+}
+
 void warn_of_idle_hosts(const CommandLine& line, const Cluster& cluster) {
   Words idle;
   for (const Host& host : cluster.hosts) {
@@ -117,7 +128,9 @@ int launch(const Words& arguments) {
   export_variables(line);
 
   const Invocation mpirun(line);
-  if (!line.dry_run) return supervisor.run_job(mpirun, has_agent ? kStopSignal : SIGUSR1, line.grace);
+  if (!line.dry_run) {
+    return supervisor.run_job(mpirun, has_agent ? kStopSignal : SIGUSR1, line.grace, failure_marks(line, cluster));
+  }
   if (cluster.lacks_yokerun.empty()) print_placement(line, supervisor);
   fmt::print("{}", mpirun.text());
   return 0;

@@ -8,6 +8,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <fstream>
+
 #include "launcher/process.h"
 #include "launcher/rank_protocol.h"
 #include "runtime/base/error.h"
@@ -23,12 +26,16 @@ using Clock = std::chrono::steady_clock;
 constexpr int kAbortSignal = SIGHUP;
 constexpr int kTickMilliseconds = 200;
 constexpr auto kTimeToCleanUp = 3s;
+// After a failure, mpirun waits without limit for the daemon of a host that is down.
+constexpr auto kTimeToAbort = 7s;
 // A rank that has not started yet misses the stop signal, so a young job gets it again.
 constexpr auto kStartUpTime = 10s;
 constexpr auto kRepeatInterval = 1s;
 constexpr std::size_t kMostAnswerBytes = std::size_t{1} << 28;
 
 constexpr int status_after(int signal) { return 128 + signal; }
+
+constexpr bool asks_to_stop(int signal) { return signal == SIGTERM || signal == SIGINT || signal == SIGQUIT; }
 
 sigset_t set_of(std::initializer_list<int> signals) {
   sigset_t set;
@@ -47,7 +54,22 @@ std::optional<int> reap(pid_t mpirun) {
   return result;
 }
 
-// The steps from the first stop signal to the end of mpirun.
+// Takes mpirun's remote shells along, since one to a lost host would hold our output open. Ranks are left to their
+// guards. While mpirun is stopped, the ids of its children stay theirs.
+void kill_mpirun(pid_t mpirun) {
+  kill(mpirun, SIGSTOP);
+  std::ifstream children(fmt::format("/proc/{0}/task/{0}/children", mpirun));
+  for (pid_t child = 0; children >> child;) {
+    std::ifstream command(fmt::format("/proc/{}/cmdline", child));
+    for (std::string word; std::getline(command, word, '\0');) {
+      // Only the command that starts a daemon has this parameter.
+      if (word.find("ess_base_vpid") != std::string::npos) kill(child, SIGKILL);
+    }
+  }
+  kill(mpirun, SIGKILL);
+}
+
+// The steps from the first stop signal, or a failure, to the end of mpirun.
 class Ending {
  public:
   Ending(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace)
@@ -61,10 +83,19 @@ class Ending {
     send_stop();
   }
 
+  void on_failure() { failed_ = true; }
+
   void on_tick() {
     const Clock::time_point now = Clock::now();
-    if (killed_) {
-      if (now - killed_at_ > kTimeToCleanUp) kill(mpirun_, SIGKILL);
+    if (abandoned_) return;
+    // A slow reader of the output is a good reason for mpirun to linger.
+    if (!failed_ || !is_ready({STDOUT_FILENO, POLLOUT, 0})) excused_at_ = now;
+    if (now - excused_at_ > kTimeToAbort) {
+      abandoned_ = true;
+      kill_mpirun(mpirun_);
+      print_message("the job has failed, and mpirun was still waiting for a host that does not answer");
+    } else if (killed_) {
+      if (now - killed_at_ > kTimeToCleanUp) kill_mpirun(mpirun_);
     } else if (cause_ != 0 && now - stopped_at_ >= grace_) {
       if (stop_signal_ != kAbortSignal) {
         print_message(fmt::format("killing the ranks that still run after --grace {:g}", grace_.count()));
@@ -81,6 +112,7 @@ class Ending {
 
   // The ranks' own status stands, unless it only tells how we ended them.
   [[nodiscard]] int exit_status(int status) const {
+    if (abandoned_) return cause_ != 0 ? status_after(cause_) : 1;
     const bool our_doing = killed_ || status == status_after(SIGTERM) || status == status_after(SIGUSR1);
     return cause_ != 0 && (our_doing || stop_signal_ == kAbortSignal) ? status_after(cause_) : status;
   }
@@ -103,6 +135,9 @@ class Ending {
   std::chrono::duration<double> grace_;
   int cause_ = 0;
   bool killed_ = false;
+  bool failed_ = false;
+  bool abandoned_ = false;
+  Clock::time_point excused_at_;
   Clock::time_point started_at_ = Clock::now();
   Clock::time_point stopped_at_;
   Clock::time_point sent_at_;
@@ -139,44 +174,59 @@ pid_t Supervisor::start(const Invocation& mpirun, const Streams& streams) {
   mpirun.execute();
 }
 
-int Supervisor::next_signal(int output) const {
-  std::array<pollfd, 2> events{{{signals_.get(), POLLIN, 0}, {output, POLLIN, 0}}};
+int Supervisor::next_signal(Relays& relays) const {
+  std::vector<pollfd> events{{signals_.get(), POLLIN, 0}};
+  for (const OutputRelay& relay : relays) events.push_back(relay.event());
   poll(events.data(), events.size(), kTickMilliseconds);
+  for (OutputRelay& relay : relays) relay.copy();
   signalfd_siginfo signal{};
   return read(signals_.get(), &signal, sizeof signal) > 0 ? static_cast<int>(signal.ssi_signo) : 0;
 }
 
-int Supervisor::wait(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace, OutputRelay* relay) const {
+int Supervisor::wait(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace, Relays& relays) const {
   const FileDescriptor mpirun_status = open_status(std::to_string(mpirun));
   Ending ending(mpirun, stop_signal, grace);
-  while (true) {
-    const int signal = next_signal(relay != nullptr ? relay->outlet() : -1);
-    if (signal == SIGTERM || signal == SIGINT || signal == SIGQUIT) {
+  std::optional<int> status;
+  while (!status) {
+    const int signal = next_signal(relays);
+    if (asks_to_stop(signal)) {
       ending.on_signal(signal);
     } else if (signal > 0 && signal != SIGCHLD) {
       kill(mpirun, signal);
     } else if (ending.cause() == 0 && ProcessStatus(mpirun_status).has_signal("ShdPnd", SIGTERM)) {
       ending.on_signal(SIGTERM);  // Someone sent it to mpirun alone.
     }
-    const std::optional<int> status = reap(mpirun);
-    if (relay != nullptr) relay->copy();
-    if (status) return ending.exit_status(*status);
-    ending.on_tick();
+    if (std::ranges::any_of(relays, &OutputRelay::saw_mark)) ending.on_failure();
+    status = reap(mpirun);
+    if (!status) ending.on_tick();
   }
+  // A job that was told to stop does not wait for a slow reader.
+  while (std::ranges::any_of(relays, &OutputRelay::has_more)) {
+    if (asks_to_stop(next_signal(relays)) || ending.cause() != 0) break;
+  }
+  return ending.exit_status(*status);
 }
 
-int Supervisor::run_job(const Invocation& mpirun, int stop_signal, std::chrono::duration<double> grace) const {
-  OutputRelay relay;
-  const pid_t child = start(mpirun, {-1, relay.inlet(), relay.carries_stderr() ? relay.inlet() : -1});
-  const int status = wait(child, stop_signal, grace, &relay);
-  return status == 0 && relay.lost_output() ? 1 : status;
+int Supervisor::run_job(const Invocation& mpirun, int stop_signal, std::chrono::duration<double> grace,
+                        const Words& failure_marks) const {
+  Relays relays;
+  Streams streams{-1, -1, -1};
+  // mpirun drops what it cannot write to a full disk, and still exits with 0.
+  if (stdout_is_file()) {
+    streams[STDOUT_FILENO] = relays.emplace_back(STDOUT_FILENO).inlet();
+    if (stderr_follows_stdout()) streams[STDERR_FILENO] = streams[STDOUT_FILENO];
+  }
+  if (!failure_marks.empty()) streams[STDERR_FILENO] = relays.emplace_back(STDERR_FILENO, failure_marks).inlet();
+  const int status = wait(start(mpirun, streams), stop_signal, grace, relays);
+  return status == 0 && std::ranges::any_of(relays, &OutputRelay::lost_output) ? 1 : status;
 }
 
 Words Supervisor::collect_answers(const Invocation& mpirun) const {
   const FileDescriptor output = memory_file("");
+  Relays none;
   const FileDescriptor no_input(open("/dev/null", O_RDONLY | O_CLOEXEC));
   const pid_t child = start(mpirun, {no_input.get(), output.get(), -1});
-  if (const int status = wait(child, kAbortSignal, kTimeToCleanUp, nullptr); status != 0) throw EarlyExit(status);
+  if (const int status = wait(child, kAbortSignal, kTimeToCleanUp, none); status != 0) throw EarlyExit(status);
   Words answers;
   for (const std::string& line : split(read_file(path_of(output), kMostAnswerBytes), '\n')) {
     const std::size_t mark = line.find(kAnswerMark);

@@ -28,19 +28,21 @@ class Supervisor {
   Supervisor();
 
   // Returns the exit status. After SIGTERM or SIGINT, mpirun relays `stop_signal` and the ranks have `grace`.
-  [[nodiscard]] int run_job(const Invocation& mpirun, int stop_signal, std::chrono::duration<double> grace) const;
+  // mpirun must end soon after one of `failure_marks` appears on its stderr.
+  [[nodiscard]] int run_job(const Invocation& mpirun, int stop_signal, std::chrono::duration<double> grace,
+                            const Words& failure_marks = {}) const;
   // Runs a job without stdin, and returns its lines that start with kAnswerMark, without it. Throws EarlyExit.
   [[nodiscard]] Words collect_answers(const Invocation& mpirun) const;
 
  private:
   // What replaces mpirun's stdin, stdout and stderr, unless it is negative.
   using Streams = std::array<int, 3>;
+  using Relays = std::vector<OutputRelay>;
 
   [[nodiscard]] static pid_t start(const Invocation& mpirun, const Streams& streams);
-  // `relay` may be null.
-  [[nodiscard]] int wait(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace, OutputRelay* relay) const;
-  // Waits a moment for a signal or for `output` to be readable. Returns the signal, or 0.
-  [[nodiscard]] int next_signal(int output) const;
+  [[nodiscard]] int wait(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace, Relays& relays) const;
+  // Waits a moment for a signal or for output, which it copies. Returns the signal, or 0.
+  [[nodiscard]] int next_signal(Relays& relays) const;
 
   FileDescriptor signals_;
 };

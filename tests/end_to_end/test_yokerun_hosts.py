@@ -1,5 +1,6 @@
 """A head without GPUs launches on two workers, each in its own network namespace."""
 
+import re
 import shutil
 from collections import Counter
 
@@ -157,3 +158,16 @@ def test_a_model_runs_across_two_workers(cluster, tiny_shape, launcher, stages):
     (record,) = from_json_lines(result.stdout)
     assert record["token_ids"] == expected["token_ids"]
     assert record["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-4)
+
+
+@pytest.mark.parametrize("wrapper", [[], pytest.param(["env"], marks=pytest.mark.slow)])
+def test_a_job_ends_when_a_host_is_lost(tiny_shape, tmp_path, wrapper):
+    """mpirun alone would wait for that host's daemon."""
+    serve = [*wrapper, YOKE, "serve", "--model", tiny_shape, "--random-weights", "--device", "cpu", "--step-timeout", 3]
+    with make_cluster(tmp_path) as cluster:
+        with started([*cluster.on("head"), YOKERUN, "-H", "a:1,b:1", *serve], env=cluster.environment()) as job:
+            assert any("serving" in line for line in job.stderr)
+            cluster.run(["ip", "link", "set", "to-b", "down"])
+            assert job.wait(3 + 10) == 1
+            stderr = job.stderr.read()
+        assert re.search(r"yoke: error: rank 1 on b .* has not answered", stderr), stderr
