@@ -4,7 +4,8 @@ CATCH_MAIN := $(call objects,tests/support/catch_main.cpp)
 PYTHON ?= $(if $(wildcard $(DEPS)/python/requirements.txt),$(DEPS)/python/bin/python,python3)
 TEST_ENVIRONMENT = YOKE_BUILD=$(BUILD) PYTHON=$(PYTHON) OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 
-$(BUILD)/obj/tests/%.o: YOKE_CXXFLAGS += -O0
+# Tests compile faster unoptimized, which fortified headers warn about.
+$(BUILD)/obj/tests/%.o: YOKE_CXXFLAGS += -O0 $(if $(findstring _FORTIFY_SOURCE,$(CPPFLAGS) $(CXXFLAGS)),-U_FORTIFY_SOURCE)
 $(BUILD)/obj/tests/kernels/support/%.o: YOKE_CXXFLAGS += $(OPTIMIZE)
 
 $(BUILD)/tests/kernels: $(call objects,$(call sources,tests/kernels)) $(CATCH_MAIN) $(CORE)

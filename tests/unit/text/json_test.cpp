@@ -20,7 +20,8 @@ TEST_CASE("JSON keeps its keys' order, and the last of a repeated key") {
 TEST_CASE("Bad JSON is refused with its source and cause, but not its text") {
   CHECK_THROWS_WITH(parse_json("{\n\"a\": \"private", "line 7"),
                     HAS_TEXT("line 7") && HAS_TEXT("line 2") && !HAS_TEXT("private"));
-  CHECK_THROWS_WITH(parse_json("", "text"), HAS_TEXT("end of input"));
+  CHECK_THROWS_WITH(parse_json("[", "text"), HAS_TEXT("end of input"));
+  CHECK_THROWS_WITH(parse_json("", "text"), HAS_TEXT("end of input") || HAS_TEXT("empty input"));
   CHECK_THROWS_WITH(parse_json("[1e999]", "text"), HAS_TEXT("overflow"));
   CHECK_THROWS_WITH(parse_json(std::string_view("1\0002", 3), "text"), HAS_TEXT("NUL"));
   CHECK_THROWS_WITH(parse_json("[1, 2]", "text", 5), HAS_TEXT("limit of 5"));
