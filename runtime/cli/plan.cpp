@@ -38,13 +38,14 @@ std::string to_text(Range range) {
 
 class Plan {
  public:
-  Plan(const Settings& settings, const ModelConfig& config)
+  Plan(const Settings& settings, const ModelConfig& config, int rank_count)
       : settings_(settings),
+        rank_count_(rank_count),
         cuda_(settings.job.device != DeviceKind::cpu),
         dtype_(choose_dtype(settings.engine, config, cuda_)),
         limits_(step_limits(settings.engine, config)) {
-    for (int rank = 0; rank < settings.ranks; ++rank) {
-      const Shard shard = plan_shard(config, rank, settings.ranks, settings.job.pipeline_parallel_size);
+    for (int rank = 0; rank < rank_count; ++rank) {
+      const Shard shard = plan_shard(config, rank, rank_count, settings.job.pipeline_parallel_size);
       ranks_.push_back({shard, footprint(config, shard, dtype_, limits_, cuda_)});
     }
     if (settings.gpu_memory) {
@@ -107,10 +108,10 @@ class Plan {
  private:
   static std::int64_t cached_tokens(const MemoryPlan& plan) { return std::int64_t{plan.pages} * kPageTokens; }
 
-  [[nodiscard]] int ranks_on_device() const { return settings_.job.share_gpu || !cuda_ ? settings_.ranks : 1; }
+  [[nodiscard]] int ranks_on_device() const { return settings_.job.share_gpu || !cuda_ ? rank_count_ : 1; }
 
   [[nodiscard]] std::size_t library_bytes() const {
-    return cuda_ ? kCudaContextBytes + (settings_.ranks > 1 ? kNcclBytes : 0) : 0;
+    return cuda_ ? kCudaContextBytes + (rank_count_ > 1 ? kNcclBytes : 0) : 0;
   }
 
   [[nodiscard]] std::size_t working_bytes(const Footprint& footprint) const {
@@ -140,14 +141,15 @@ class Plan {
   }
 
   [[nodiscard]] std::string verdict(const Fit& fit) const {
-    const std::string devices = fmt::format("On {} x {:.4g} GB", settings_.ranks / ranks_on_device(),
-                                            static_cast<double>(fit.memory) / kGigabyte);
+    const std::string devices =
+        fmt::format("On {} x {:.4g} GB", rank_count_ / ranks_on_device(), static_cast<double>(fit.memory) / kGigabyte);
     if (!fit.plan) return fmt::format("{}: {}\n", devices, settings_.gpu_memory ? fit.why_not : "does not fit");
     return fmt::format("{}: fits, with a context of {} tokens and a KV cache of {} tokens, using {} of each\n", devices,
                        fit.plan->context, cached_tokens(*fit.plan), in_gb(most_used(*fit.plan)));
   }
 
   const Settings& settings_;
+  int rank_count_;
   bool cuda_;  // The plan is for other hosts, so this one's GPUs have no say.
   DType dtype_;
   StepLimits limits_;
@@ -162,7 +164,7 @@ int run_plan(Job& job, const Settings& settings) {
   check_options(settings.engine);
   const ModelConfig config =
       read_model_config(resolve_model(settings.engine.model, ModelFiles::config, job.progress()));
-  const Plan plan(settings, config);
+  const Plan plan(settings, config, settings.ranks.value_or(job.size()));
   print_result(settings.json ? plan.json_lines() : fmt::format("Model: {}\n{}", describe(config), plan.text()));
   return 0;
 }

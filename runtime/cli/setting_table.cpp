@@ -91,7 +91,7 @@ const std::vector<SettingGroup>& setting_groups() {
        SET(s.server.api_key = v.nonempty_text())},
     }},
     {"Plan", {plan}, {
-      {"ranks", "N", "Ranks in the job (1)", SET(s.ranks = v.integer(1, 1 << 16))},
+      {"ranks", "N", "Ranks to plan for (those of this job)", SET(s.ranks = v.integer(1, 1 << 16))},
       {"gpu_memory", "SIZE", "The memory of one GPU, such as 46GB or 80GiB", SET(s.gpu_memory = v.bytes())},
     }},
     {"Doctor", {doctor}, {

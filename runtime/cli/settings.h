@@ -51,7 +51,7 @@ struct Settings {
   ServerOptions server;
   BenchOptions bench;
   bool json = false;
-  int ranks = 1;                          // plan
+  std::optional<int> ranks;               // plan
   std::optional<std::size_t> gpu_memory;  // plan: the bytes of one GPU
   std::optional<int> rounds;              // doctor
 };

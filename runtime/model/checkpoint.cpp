@@ -64,6 +64,10 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, const ModelConfig& c
       if (spec.present_in(config)) check(config, spec, layer);
     }
   }
+  if (find(module_name(kAttentionNorm, config.layers) + ".weight") != nullptr) {
+    log::info("the checkpoint has more layers than config.json's {}: as in transformers, the rest go unused",
+              config.layers);
+  }
   check(config, kFinalNorm, kNoLayer);
   if (!config.tied_embeddings || find(weight_name(kHead)) != nullptr) check(config, kHead, kNoLayer);
 }

@@ -37,6 +37,13 @@ def test_a_damaged_shard_is_named_once_with_status_2(folder, damage, words):
     assert not result.stdout
 
 
+def test_layers_that_the_config_leaves_out_are_mentioned(folder):
+    config = json.loads((folder / "config.json").read_text())
+    write_config(folder, config | {"num_hidden_layers": 3, "layer_types": config["layer_types"][:3]})
+    result = run_yoke("generate", "--model", folder, "--input", "-", stdin=json.dumps(REQUEST))
+    assert "more layers than config.json's 3" in result.stderr
+
+
 def test_every_end_token_stops_a_sequence(folder):
     requests = [REQUEST, REQUEST | {"seed": 2}]
     first, second = (record["token_ids"] for record in generate(folder, requests))

@@ -19,6 +19,11 @@ def test_plan_adds_up_to_the_published_size_of_llama_8b():
     assert sum(rank["kv_bytes_per_token"] for rank in ranks) == 32 * 2 * 8 * 128 * 2
 
 
+def test_plan_under_a_launcher_is_for_its_ranks():
+    records = from_json_lines(run_yoke("plan", "--model", SHAPES / "llama-3.1-8b", "--json", ranks=2).stdout)
+    assert [record["query_heads"] for record in records] == [[0, 16], [16, 32]]
+
+
 def test_the_70b_awq_config_fits_two_46_gb_cards_but_not_one():
     ranks, (fit,) = plan(*TWO_HOSTS, "--ranks", 2, "--gpu-memory", "46GB")
     assert [rank["layers"] for rank in ranks] == [[0, 40], [40, 80]]
