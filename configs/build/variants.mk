@@ -1,7 +1,8 @@
 # The CPU tests again, in other builds. Each has a folder inside $(BUILD).
 ADDRESS_SANITIZER := -g1 -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all \
   -D_GLIBCXX_ASSERTIONS
-variant = $(MAKE) BUILD=$(BUILD)/$(1) NVCC= OPTIMIZE=-O1 CXXFLAGS='$(2)'
+SANITIZER_OPTIMIZE ?= -O1
+variant = $(MAKE) BUILD=$(BUILD)/$(1) NVCC= OPTIMIZE=$(SANITIZER_OPTIMIZE) CXXFLAGS='$(2)'
 .PHONY: test-asan test-asan-unit test-tsan test-aarch64
 
 test-asan test-asan-unit:
