@@ -16,17 +16,16 @@ def first_table():
 
 
 def main():
-    rows = [row for row in first_table() if row["H200 fraction"]]
-    cards = [column for column in rows[0] if column.endswith(" fraction")]
+    rows = [row for row in first_table() if row["Yoke fraction"]]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "yoke"})
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
-    height = 0.8 / len(cards)
-    for index, card in enumerate(cards):
-        places = [row + (index + 0.5) * height - 0.4 for row in range(len(rows))]
-        bars = axes.barh(places, [float(row[card]) for row in rows], height, label=card.split()[0])
+    for name, shift, color in (("Yoke", -0.2, "tab:blue"), ("PyTorch", 0.2, "silver")):
+        cells = {place + shift: row[f"{name} fraction"] for place, row in enumerate(rows)}
+        fractions = {place: float(cell) for place, cell in cells.items() if cell}
+        bars = axes.barh(list(fractions), list(fractions.values()), 0.4, label=name, color=color)
         axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
     axes.set_yticks(range(len(rows)), [row["Case"] for row in rows])
-    axes.set(xlim=(0, 1), xlabel="Fraction of the card's read bandwidth")
+    axes.set(xlim=(0, 1), xlabel="Fraction of an H200's read bandwidth")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")
