@@ -39,23 +39,26 @@ std::size_t activation_bytes(const LocalShape& shape, bool cuda) {
 
 Footprint footprint(const ModelConfig& config, const Shard& shard, DType dtype, const StepLimits& limits, bool cuda) {
   const std::size_t dense_size = cuda ? size_of(dtype) : std::min(size_of(dtype), size_of(config.dtype));
-  const auto bytes = [&](const TensorSpec& spec) -> std::size_t {
+  const auto bytes = [&](const TensorSpec& spec, bool padded) -> std::size_t {
     const std::size_t rows = slice_of(config, shard, spec.rows).size();
     const Range columns = slice_of(config, shard, spec.columns);
     if (!spec.present_in(config)) return 0;
     if (spec.is_vector()) return rows * sizeof(float);
     const std::size_t row_bytes = config.quantization && spec.is_int4(config)
                                       ? int4_row_bytes(config, *config.quantization, spec.columns, columns, cuda)
-                                      : padded_width(columns.size()) * dense_size;
+                                      : (padded ? padded_width(columns.size()) : columns.size()) * dense_size;
     return rows * (row_bytes + (spec.has_bias(config) ? sizeof(float) : 0));
   };
 
-  std::size_t read = bytes(kFinalNorm) + (shard.last_stage() ? bytes(kHead) : 0);
-  for (const TensorSpec& spec : kLayerTensors) read += bytes(spec) * shard.layers.size();
+  const auto used_by_every_step = [&](bool padded) {
+    std::size_t sum = bytes(kFinalNorm, padded) + (shard.last_stage() ? bytes(kHead, padded) : 0);
+    for (const TensorSpec& spec : kLayerTensors) sum += bytes(spec, padded) * shard.layers.size();
+    return sum;
+  };
   const bool own_embedding = shard.first_stage() && !(shard.last_stage() && config.tied_embeddings);
   const LocalShape shape = local_shape(config, shard, dtype, limits);
-  return {.weights = read + (own_embedding ? bytes(kEmbedding) : 0),
-          .weights_read_per_step = read,
+  return {.weights = used_by_every_step(true) + (own_embedding ? bytes(kEmbedding, true) : 0),
+          .weights_read_per_step = used_by_every_step(false),
           .scratch = activation_bytes(shape, cuda) +
                      (cuda ? cuda_scratch_bytes(shape, shard.tensor_ranks, config.quantization.has_value()) : 0),
           .kv_page = kv_page_bytes(shape.heads, dtype) * shard.layers.size()};
