@@ -95,7 +95,8 @@ class Cluster:
         """Gives each worker the variables that its login would set."""
         for name in WORKERS:
             variables = [f"{key}={value}" for key, value in environments.get(name, {}).items() if value is not None]
-            fresh = [] if inherit else ["-i", f"PATH={os.environ['PATH']}", f"HOME={self.folder}"]
+            kept = [f"{key}={os.environ[key]}" for key in ("PATH", "LSAN_OPTIONS") if key in os.environ]
+            fresh = [] if inherit else ["-i", *kept, f"HOME={self.folder}"]
             enter = ["nsenter", "--target", str(self.pids[name]), "--net", "--uts", "env", *fresh, *variables]
             (self.folder / f"{name}.sh").write_text(f'exec {shlex.join(enter)} sh -c "$*"\n')
 
