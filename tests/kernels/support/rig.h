@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "runtime/backend/backend.h"
+#include "runtime/comm/solo_group.h"
 #include "tests/kernels/support/weights.h"
-#include "tests/support/solo_group.h"
 
 namespace yoke::testing {
 
