@@ -71,19 +71,4 @@ void MpiGroup::flush() {
   for (Outbox& outbox : outboxes_) outbox.flush(progress_);
 }
 
-std::vector<Bytes> gather_bytes(Group& group, Bytes mine) {
-  const std::uint64_t size = mine.size();
-  std::vector<std::uint64_t> sizes(group.size());
-  group.all_gather(std::as_bytes(std::span(&size, 1)), std::as_writable_bytes(std::span(sizes)));
-  mine.resize(std::max<std::uint64_t>(1, *std::ranges::max_element(sizes)));
-  Bytes all(mine.size() * sizes.size());
-  group.all_gather(mine, all);
-  std::vector<Bytes> messages;
-  for (std::size_t rank = 0; rank < sizes.size(); ++rank) {
-    const std::byte* start = &all[rank * mine.size()];
-    messages.emplace_back(start, start + sizes[rank]);
-  }
-  return messages;
-}
-
 }  // namespace yoke

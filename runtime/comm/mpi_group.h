@@ -40,7 +40,4 @@ class MpiGroup final : public Group {
   std::deque<Outbox> outboxes_;  // [size()]
 };
 
-// Collective: every rank's message, of any length.
-std::vector<Bytes> gather_bytes(Group& group, Bytes mine);
-
 }  // namespace yoke

@@ -9,6 +9,7 @@
 #include <fstream>
 
 #include "runtime/base/log.h"
+#include "runtime/comm/gather.h"
 #include "runtime/comm/mpi_group.h"
 #include "runtime/comm/stop_signal.h"
 #include "runtime/devices/host_report.h"

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstdint>
 #include <cstdlib>
 #include <map>
 #include <numeric>
@@ -12,21 +11,15 @@
 #include "runtime/base/error.h"
 #include "runtime/base/log.h"
 #include "runtime/base/strings.h"
+#include "runtime/comm/gather.h"
 
 namespace yoke {
 namespace {
 
 std::vector<HostReport> gather_reports(Group& world, const HostReport& mine) {
-  std::string text = encode(mine);
-  const std::uint64_t size = text.size();
-  std::vector<std::uint64_t> sizes(world.size());
-  world.all_gather(std::as_bytes(std::span(&size, 1)), std::as_writable_bytes(std::span(sizes)));
-  text.resize(std::ranges::max(sizes));
-  std::string all(text.size() * sizes.size(), '\0');
-  world.all_gather(std::as_bytes(std::span(text)), std::as_writable_bytes(std::span(all)));
   std::vector<HostReport> reports;
-  for (std::size_t rank = 0; rank < sizes.size(); ++rank) {
-    reports.push_back(decode_host_report(std::string_view(all).substr(rank * text.size(), sizes[rank])));
+  for (const Bytes& message : gather_bytes(world, ByteWriter().list(encode(mine)).take())) {
+    reports.push_back(decode_host_report(ByteReader(message).list<std::string>()));
   }
   return reports;
 }

@@ -9,7 +9,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/table.h"
-#include "runtime/comm/mpi_group.h"
+#include "runtime/comm/gather.h"
 
 namespace yoke {
 namespace {

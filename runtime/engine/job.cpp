@@ -1,11 +1,11 @@
 #include "runtime/engine/job.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <mutex>
 #include <optional>
 
+#include "runtime/base/cores.h"
+#include "runtime/comm/gather.h"
 #include "runtime/comm/mpi_group.h"
 #include "runtime/comm/solo_group.h"
 #include "runtime/comm/watchdog.h"
@@ -26,13 +26,12 @@ void add_job_facts(const JobOptions& options, std::vector<Fact>& facts) {
   facts.push_back({"step_timeout", fmt::format("{:g}", options.step_timeout.count())});
 }
 
-// Collective. Ranks that were not bound apart divide their cores. 0, which leaves it to the back end, if unknown.
+// Collective. Ranks that were not bound apart divide their cores.
 int share_of_cores(Job& job) {
-  cpu_set_t cores{};
-  const bool known = sched_getaffinity(0, sizeof(cores), &cores) == 0;
-  const std::string mine = job.host(job.rank()) + std::string(reinterpret_cast<const char*>(&cores), sizeof(cores));
-  const auto sharers = static_cast<int>(std::ranges::count(job.gather(mine), mine));
-  return known ? std::max(1, CPU_COUNT(&cores) / sharers) : 0;
+  const std::vector<int> cores = allowed_cores();
+  const Bytes mine = ByteWriter().list(job.host(job.rank())).list(cores).take();
+  const auto sharers = std::ranges::count(gather_bytes(job.mesh().world, mine), mine);
+  return std::max(1, static_cast<int>(std::ssize(cores) / sharers));
 }
 
 }  // namespace

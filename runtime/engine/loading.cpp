@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/comm/gather.h"
 #include "runtime/comm/watchdog.h"
 #include "runtime/devices/choice.h"
 #include "runtime/engine/memory_plan.h"
@@ -45,9 +46,7 @@ MemoryPlan agree_on_memory(Job& job, const EngineOptions& options, const Footpri
   Group& world = job.mesh().world;
   world.barrier();  // Ranks that share a device have all started on it.
   const RankMemory mine{job.backend().free_memory(), job.device().ranks_on_device, footprint};
-  std::vector<RankMemory> all(world.size());
-  world.all_gather(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
-  const MemoryPlan plan = plan_memory(all, options, context, job.on_cuda());
+  const MemoryPlan plan = plan_memory(gather_values(world, mine), options, context, job.on_cuda());
   if (plan.context < context) {
     log::info("max_model_len is {} rather than the model's {}: that is all the KV cache holds", plan.context, context);
   }

@@ -1,21 +1,15 @@
 #include "runtime/backend/cpu/thread_pool.h"
 
-#include <sched.h>
-
 #include <chrono>
 #include <utility>
+
+#include "runtime/base/cores.h"
 
 namespace yoke::cpu {
 namespace {
 
 // Longer than the gaps inside a decode step, so that a busy pool never pays for a wake-up.
 constexpr std::chrono::microseconds kPollTime{500};
-
-int allowed_cores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
-  return static_cast<int>(std::thread::hardware_concurrency());
-}
 
 }  // namespace
 
@@ -43,7 +37,7 @@ void ThreadPool::wake_sleepers() {
 }
 
 ThreadPool::ThreadPool(int threads, Progress& progress) : progress_(progress) {
-  if (threads == 0) threads = allowed_cores();
+  if (threads == 0) threads = static_cast<int>(allowed_cores().size());
   try {
     for (int thread = 1; thread < threads; ++thread) {
       helpers_.emplace_back([this, thread] {
