@@ -21,7 +21,6 @@ namespace {
 constexpr long kPidfdOpen = 434;
 
 constexpr int kPollMilliseconds = 200;
-constexpr const char* kName = "yoke-guard";
 
 // Tools that look for a rank by its command line or environment must not find its guard.
 void shed_identity(char** arguments) {
@@ -29,13 +28,8 @@ void shed_identity(char** arguments) {
   for (char** list : {arguments, environ}) {
     for (char** text = list; *text != nullptr; ++text) std::memset(*text, 0, std::strlen(*text));
   }
-  std::strncpy(arguments[0], kName, room);
-  prctl(PR_SET_NAME, kName);
-}
-
-bool has_ended(const ProcessStatus& rank) {
-  const std::string state = rank.field("State");
-  return state.empty() || (state.starts_with('Z') && rank.field("Threads") == "1");
+  std::strncpy(arguments[0], kGuardName, room);
+  prctl(PR_SET_NAME, kGuardName);
 }
 
 // A program written for mpirun may expect its warning as SIGUSR1.
@@ -68,8 +62,8 @@ void watch(const FileDescriptor& status, const FileDescriptor& exit_notice, cons
       stopping |= signal.ssi_signo == kStopSignal || signal.ssi_signo == SIGTERM;
     }
     // What a rank leaves running after an ordinary end is its own business, as under mpirun.
-    if (has_ended(rank) && !stopping) return;
-    if (has_ended(rank)) kill(0, SIGKILL);
+    if (rank.has_ended() && !stopping) return;
+    if (rank.has_ended()) kill(0, SIGKILL);
     if (rank.field("PPid") != parent) {
       remove_shared_memory(getpgrp());
       kill(0, SIGKILL);

@@ -2,11 +2,10 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
-#include <array>
 #include <cstdlib>
 
 #include "launcher/process.h"
+#include "launcher/secrets.h"
 #include "runtime/base/error.h"
 #include "runtime/base/strings.h"
 
@@ -35,13 +34,6 @@ std::string hide_assigned_secrets(const std::string& word) {
 }
 
 }  // namespace
-
-bool names_secret(std::string_view name) {
-  constexpr std::array kEndings{"token", "key", "secret", "password"};
-  constexpr std::size_t kLongestEnding = 8;
-  const std::string end = lower_case(std::string(name.substr(name.size() - std::min(name.size(), kLongestEnding))));
-  return std::ranges::any_of(kEndings, [&](const char* ending) { return end.ends_with(ending); });
-}
 
 std::filesystem::path find_mpirun() {
   const auto found = find_program(mpirun_name(), environment("PATH").value_or(""));

@@ -1,16 +1,12 @@
 #pragma once
 // A CommandLine in the form that mpirun takes.
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "launcher/command_line.h"
 #include "runtime/base/file.h"
 
 namespace yoke::launcher {
-
-// Whether a variable or flag of this name, such as HF_TOKEN or --api-key, holds a secret.
-bool names_secret(std::string_view name);
 
 // mpirun's own path: YOKE_MPIRUN, or else the one in PATH. Throws RunError where there is none.
 std::filesystem::path find_mpirun();

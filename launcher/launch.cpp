@@ -7,6 +7,7 @@
 #include "launcher/interface_choice.h"
 #include "launcher/process.h"
 #include "launcher/rank_protocol.h"
+#include "launcher/secrets.h"
 #include "launcher/supervisor.h"
 #include "launcher/surroundings.h"
 #include "launcher/survey.h"
@@ -18,6 +19,19 @@ namespace {
 
 // Open MPI splits the path of its agent at blanks, and hands it to other hosts through a shell.
 bool is_fit_for_agent(const std::string& path) { return path.find_first_of(" \t\n\"'$`\\") == std::string::npos; }
+
+// A rank keeps such a variable if it finds one, so the programs that -x does not reach must not inherit the shell's.
+void keep_given_counts(CommandLine& line) {
+  const Words exports = line.exports();
+  Words given;
+  for (const std::string name : {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"}) {
+    if (std::ranges::none_of(exports, [&](const std::string& entry) { return entry.starts_with(name + "="); }))
+      continue;
+    given.push_back(name);
+    if (std::ranges::count(exports, name) == 0) line.environment[name] = std::nullopt;
+  }
+  if (!given.empty()) line.environment[kGivenVariable] = join(given, ",");
+}
 
 // Has mpirun start every rank through yokerun. Open MPI's hook for that leaves the programs, their arguments and its
 // own messages about them as they are. Versions 4 and 5 each ignore the other's parameter.
@@ -33,12 +47,7 @@ void start_ranks_through_yokerun(CommandLine& line) {
   }
   line.set_mca("orte_fork_agent", agent);
   line.environment["PRTE_MCA_odls_base_exec_agent"] = agent;
-  Words given;
-  for (const std::string& entry : line.exports()) {
-    const std::string name = entry.substr(0, entry.find('='));
-    if (name != entry && (name.ends_with("RANK") || name.ends_with("WORLD_SIZE"))) given.push_back(name);
-  }
-  if (!given.empty()) line.environment[kGivenVariable] = join(given, ",");
+  keep_given_counts(line);
   if (!line.chooses_binding()) {
     line.environment[kBindVariable] = line.has({"report-bindings"}) ? "report" : "quiet";
     for (Context& context : line.contexts) {
@@ -105,10 +114,10 @@ int launch(const Words& arguments) {
   const Supervisor supervisor;
   CommandLine line = load_command_line(arguments);
   if (!line.starts_programs()) return supervisor.run_job(Invocation(line), SIGHUP, line.grace);
-  move_secrets_to_environment(line);
   if (line.share_gpu) line.environment["YOKE_SHARE_GPU"] = "1";
   const CommandLine as_typed = line;
 
+  move_secrets_to_carriers(line);
   if (!runs_here(line)) keep_visible_devices_here(line);
   const Cluster cluster = survey_hosts(line, supervisor);
   const bool has_agent = cluster.lacks_yokerun.empty() && (cluster.is_local || is_fit_for_agent(own_path()));
@@ -123,6 +132,7 @@ int launch(const Words& arguments) {
         "warning: running as plain mpirun, without GPU placement, because {} {}", own_path().string(),
         cluster.lacks_yokerun.empty() ? "has a blank or quote in it" : "is missing on " + cluster.lacks_yokerun));
     line = as_typed;
+    move_secrets_to_environment(line);
   }
   relay_our_signals(line);
   export_variables(line);

@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "launcher/launch.h"
+#include "launcher/mpirun_guard.h"
 #include "launcher/process.h"
 #include "launcher/rank.h"
 #include "launcher/rank_protocol.h"
@@ -39,6 +40,8 @@ int run(int count, char** words) {
     answer_for_host(arguments.at(1));
   } else if (arguments[0] == kDescribeRank) {
     answer_for_rank();
+  } else if (arguments[0] == kGuardMpirun) {
+    guard_mpirun(std::stoi(arguments.at(1)), std::stoi(arguments.at(2)));
   } else if (arguments == Words{"--help"} || arguments == Words{"-h"}) {
     fmt::print("{}", kUsage);
   } else if (const int status = launch(arguments); status != 0) {

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 
 #include "runtime/base/error.h"
 #include "runtime/base/strings.h"
@@ -15,6 +16,15 @@
 namespace yoke::launcher {
 
 std::filesystem::path own_path() { return std::filesystem::read_symlink("/proc/self/exe"); }
+
+std::map<std::string, std::string> own_environment() {
+  std::map<std::string, std::string> variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string name(*entry, std::strcspn(*entry, "="));
+    variables[name] = environment(name.c_str()).value_or("");
+  }
+  return variables;
+}
 
 std::optional<std::filesystem::path> find_program(const std::string& name, std::string_view folders) {
   if (name.find('/') != std::string::npos) return name;
@@ -62,6 +72,11 @@ std::string ProcessStatus::field(std::string_view name) const {
 
 bool ProcessStatus::has_signal(std::string_view mask, int signal) const {
   return ((std::strtoull(field(mask).c_str(), nullptr, 16) >> (signal - 1)) & 1U) != 0;
+}
+
+bool ProcessStatus::has_ended() const {
+  const std::string state = field("State");
+  return state.empty() || (state.starts_with('Z') && field("Threads") == "1");
 }
 
 FileDescriptor open_status(const std::string& process) {

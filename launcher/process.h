@@ -1,6 +1,7 @@
 #pragma once
 // Small questions about programs and processes.
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -11,6 +12,7 @@
 namespace yoke::launcher {
 
 std::filesystem::path own_path();
+std::map<std::string, std::string> own_environment();
 
 // The first program called `name` in a list of folders like PATH.
 std::optional<std::filesystem::path> find_program(const std::string& name, std::string_view folders);
@@ -31,6 +33,8 @@ class ProcessStatus {
   [[nodiscard]] std::string field(std::string_view name) const;
   // Whether a signal mask such as "SigCgt" holds the signal.
   [[nodiscard]] bool has_signal(std::string_view mask, int signal) const;
+  // Also true for a zombie.
+  [[nodiscard]] bool has_ended() const;
 
  private:
   std::string text_;

@@ -10,6 +10,7 @@
 #include "launcher/guard.h"
 #include "launcher/process.h"
 #include "launcher/rank_protocol.h"
+#include "launcher/secrets.h"
 #include "runtime/base/error.h"
 #include "runtime/base/strings.h"
 
@@ -81,6 +82,7 @@ void start_rank(char** arguments) {
   std::vector<std::string> program;
   for (char** word = arguments + 2; *word != nullptr; ++word) program.emplace_back(*word);
   start_guard(arguments);
+  take_secrets_from_carriers(program);
   restore_visible_devices();
   const std::vector<std::string> given = split(take_variable(kGivenVariable).value_or(""), ',');
   const int rank = copy_count("OMPI_COMM_WORLD_RANK", "RANK", given);

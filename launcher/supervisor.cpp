@@ -9,8 +9,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 
+#include "launcher/mpirun_guard.h"
 #include "launcher/process.h"
 #include "launcher/rank_protocol.h"
 #include "runtime/base/error.h"
@@ -25,7 +25,6 @@ using Clock = std::chrono::steady_clock;
 // mpirun ends its job on this signal too, and unlike SIGTERM and SIGINT we leave it unblocked.
 constexpr int kAbortSignal = SIGHUP;
 constexpr int kTickMilliseconds = 200;
-constexpr auto kTimeToCleanUp = 3s;
 // After a failure, mpirun waits without limit for the daemon of a host that is down.
 constexpr auto kTimeToAbort = 7s;
 // A rank that has not started yet misses the stop signal, so a young job gets it again.
@@ -54,19 +53,9 @@ std::optional<int> reap(pid_t mpirun) {
   return result;
 }
 
-// Takes mpirun's remote shells along, since one to a lost host would hold our output open. Ranks are left to their
-// guards. While mpirun is stopped, the ids of its children stay theirs.
-void kill_mpirun(pid_t mpirun) {
-  kill(mpirun, SIGSTOP);
-  std::ifstream children(fmt::format("/proc/{0}/task/{0}/children", mpirun));
-  for (pid_t child = 0; children >> child;) {
-    std::ifstream command(fmt::format("/proc/{}/cmdline", child));
-    for (std::string word; std::getline(command, word, '\0');) {
-      // Only the command that starts a daemon has this parameter.
-      if (word.find("ess_base_vpid") != std::string::npos) kill(child, SIGKILL);
-    }
-  }
-  kill(mpirun, SIGKILL);
+// Waiting for a reader of stderr would keep us from ending the job.
+void print_unless_blocked(std::string_view text) {
+  if (is_ready({STDERR_FILENO, POLLOUT, 0})) print_message(text);
 }
 
 // The steps from the first stop signal, or a failure, to the end of mpirun.
@@ -83,6 +72,11 @@ class Ending {
     send_stop();
   }
 
+  void on_hangup() {
+    if (cause_ == 0) cause_ = SIGHUP;
+    kill_ranks(kAbortSignal);
+  }
+
   void on_failure() { failed_ = true; }
 
   void on_tick() {
@@ -93,12 +87,12 @@ class Ending {
     if (now - excused_at_ > kTimeToAbort) {
       abandoned_ = true;
       kill_mpirun(mpirun_);
-      print_message("the job has failed, and mpirun was still waiting for a host that does not answer");
+      print_unless_blocked("the job has failed, and mpirun was still waiting for a host that does not answer");
     } else if (killed_) {
       if (now - killed_at_ > kTimeToCleanUp) kill_mpirun(mpirun_);
     } else if (cause_ != 0 && now - stopped_at_ >= grace_) {
       if (stop_signal_ != kAbortSignal) {
-        print_message(fmt::format("killing the ranks that still run after --grace {:g}", grace_.count()));
+        print_unless_blocked(fmt::format("killing the ranks that still run after --grace {:g}", grace_.count()));
       }
       kill_ranks();
     } else if (cause_ != 0 && stop_signal_ == kStopSignal && sent_at_ - started_at_ < kStartUpTime &&
@@ -123,11 +117,11 @@ class Ending {
     kill(mpirun_, stop_signal_);
   }
 
-  void kill_ranks() {
+  void kill_ranks(int signal = kKillSignal) {
     if (killed_) return;
     killed_ = true;
     killed_at_ = Clock::now();
-    kill(mpirun_, kKillSignal);
+    kill(mpirun_, signal);
   }
 
   pid_t mpirun_;
@@ -185,12 +179,15 @@ int Supervisor::next_signal(Relays& relays) const {
 
 int Supervisor::wait(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace, Relays& relays) const {
   const FileDescriptor mpirun_status = open_status(std::to_string(mpirun));
+  const MpirunGuard guard(mpirun);
   Ending ending(mpirun, stop_signal, grace);
   std::optional<int> status;
   while (!status) {
     const int signal = next_signal(relays);
     if (asks_to_stop(signal)) {
       ending.on_signal(signal);
+    } else if (signal == SIGHUP) {
+      ending.on_hangup();
     } else if (signal > 0 && signal != SIGCHLD) {
       kill(mpirun, signal);
     } else if (ending.cause() == 0 && ProcessStatus(mpirun_status).has_signal("ShdPnd", SIGTERM)) {
@@ -202,7 +199,8 @@ int Supervisor::wait(pid_t mpirun, int stop_signal, std::chrono::duration<double
   }
   // A job that was told to stop does not wait for a slow reader.
   while (std::ranges::any_of(relays, &OutputRelay::has_more)) {
-    if (asks_to_stop(next_signal(relays)) || ending.cause() != 0) break;
+    const int signal = next_signal(relays);
+    if (asks_to_stop(signal) || signal == SIGHUP || ending.cause() != 0) break;
   }
   return ending.exit_status(*status);
 }

@@ -29,15 +29,6 @@ std::optional<std::string> read_if_present(const fs::path& file) {
 
 std::string name_of(const std::string& assignment) { return assignment.substr(0, assignment.find('=')); }
 
-std::map<std::string, std::string> own_environment() {
-  std::map<std::string, std::string> variables;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string name = name_of(*entry);
-    variables[name] = environment(name.c_str()).value_or("");
-  }
-  return variables;
-}
-
 void load_hostfile(Option& option) {
   const std::optional<std::string> text = read_if_present(option.values.at(0));
   if (!text) return;
@@ -61,22 +52,6 @@ void load_site_settings(CommandLine& line) {
   const fs::path hostfile = mpi_settings_folder(prefix) / "openmpi-default-hostfile";
   if (!lines_of_words(read_if_present(hostfile).value_or("")).empty()) {
     line.inherited_mca["orte_default_hostfile"] = hostfile;
-  }
-}
-
-// False if the variable already carries another value.
-bool move_to_environment(CommandLine& line, const std::string& name, const std::string& value) {
-  return line.environment.try_emplace(name, value).first->second == value;
-}
-
-void move_api_key(CommandLine& line, Words& program) {
-  constexpr std::string_view kJoined = "--api-key=";
-  for (auto word = program.begin(); word != program.end(); ++word) {
-    const bool joined = word->starts_with(kJoined);
-    if (!joined && (*word != "--api-key" || word + 1 == program.end())) continue;
-    const std::string key = joined ? word->substr(kJoined.size()) : word[1];
-    if (!key.empty() && move_to_environment(line, "YOKE_API_KEY", key)) program.erase(word, word + (joined ? 1 : 2));
-    return;
   }
 }
 
@@ -107,23 +82,6 @@ void find_yoke(CommandLine& line) {
   if (!beside || line.has({"path"}) || (in_path && !fs::equivalent(*in_path, *beside))) return;
   for (Context& context : line.contexts) {
     if (!context.program.empty() && context.program[0] == "yoke") context.program[0] = *beside;
-  }
-}
-
-void move_secrets_to_environment(CommandLine& line) {
-  for (Context& context : line.contexts) {
-    for (Option& option : context.options) {
-      if (option.name != "x" || option.values.empty()) continue;
-      const std::string name = name_of(option.values[0]);
-      if (name != option.values[0] && names_secret(name) &&
-          move_to_environment(line, name, option.values[0].substr(name.size() + 1))) {
-        option = make_option("-x", {name});
-      }
-    }
-    if (context.program.size() > 1 && fs::path(context.program[0]).filename() == "yoke" &&
-        (context.program[1] == "serve" || context.program[1] == "bench")) {
-      move_api_key(line, context.program);
-    }
   }
 }
 

@@ -9,8 +9,6 @@ CommandLine load_command_line(const Words& arguments);
 
 // Points a bare `yoke` at the one beside yokerun, which other hosts may not have in PATH, unless PATH has another.
 void find_yoke(CommandLine& line);
-// Takes secrets off the line, where any user of the host could read them, and puts them in the environment.
-void move_secrets_to_environment(CommandLine& line);
 // Keeps this host's CUDA_VISIBLE_DEVICES from other hosts, unless the user exports it.
 void keep_visible_devices_here(CommandLine& line);
 // Has mpirun export HF_*, NCCL_* and YOKE_*, by name.

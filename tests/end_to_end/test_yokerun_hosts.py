@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 from fake_hosts import MPIRUN, make_cluster, uuid, with_gpus
 from harness import YOKE, YOKERUN, from_json_lines, generate, session_members, started, to_json_lines, wait_until
+from processes import mpirun_of, stop
 
 EIGHT = "aaaaaaaa"
 
@@ -83,6 +84,14 @@ def test_variables_reach_every_program(cluster):
     assert cluster.run(command, env=env).stdout == "a b,WARN,$y,,1\n" * 2
 
 
+@pytest.mark.parametrize("inherit", [False, True])
+def test_a_secret_reaches_its_own_program_on_another_host(cluster, inherit):
+    cluster.set_workers(inherit=inherit)
+    program = ["-np", 1, "sh", "-c", "echo $(hostname) ${KEY-none} $(env | grep -c =[p]rivate)"]
+    command = [YOKERUN, "-H", "a", *program, ":", "-H", "b", "-x", "KEY=private", *program]
+    assert sorted(cluster.run(command).stdout.splitlines()) == ["a none 0", "b private 1"]
+
+
 @pytest.mark.parametrize(
     ("options", "env", "nccl", "mpi"),
     [
@@ -116,13 +125,21 @@ def test_a_host_without_yokerun_still_runs_the_program(cluster, tmp_path):
     assert sorted(result.stdout.split()) == ["a", "b"]
     assert "is missing on b" in result.stderr
 
+    program = ["sh", "-c", "echo ${KEY-none} $(grep -c KEY=[p] /proc/$PPID/cmdline)"]
+    secret = ["-x", "KEY=private"]
+    assert cluster.run([copy, "-H", "head,b", *secret, *program]).stdout == "private 0\n" * 2
+    result = cluster.run([copy, "-H", "head", "-np", 1, *program, ":", "-H", "b", "-np", 1, *secret, *program])
+    assert sorted(line.split()[0] for line in result.stdout.splitlines()) == ["none", "private"]
 
-@pytest.mark.parametrize("ending", ["terminate", "kill"])
-def test_endings_reach_other_hosts(cluster, ending):
+
+@pytest.mark.parametrize(("ending", "stopped"), [("terminate", False), ("kill", False), ("kill", True)])
+def test_endings_reach_other_hosts(cluster, ending, stopped):
     script = "trap 'echo stopped; exit 0' TERM; echo ready; while :; do sleep 0.1; done"
     command = [*cluster.on("head"), YOKERUN, "-H", "a:1,b:1", "sh", "-c", script]
     with started(command, env=cluster.environment()) as job:
         assert [job.stdout.readline() for _ in range(2)] == ["ready\n"] * 2
+        if stopped:
+            stop(mpirun_of(job.pid))
         getattr(job, ending)()
         wait_until(lambda: not session_members(job.pid), "the ranks to end", 5)
         assert ending == "kill" or (job.stdout.read(), job.wait()) == ("stopped\n" * 2, 0)

@@ -10,6 +10,7 @@ from harness import YOKERUN, run
 
 RANK = "sh -c 'echo $OMPI_COMM_WORLD_RANK of $OMPI_COMM_WORLD_SIZE'"
 CORES = "sh -c 'echo $OMPI_COMM_WORLD_RANK $(grep Cpus_allowed_list /proc/self/status)'"
+KEYS = "-np 1 sh -c 'echo $OMPI_COMM_WORLD_RANK ${KEY-unset} $HF_TOKEN $(env | grep -c =[p]rivate)'"
 AWKWARD = shlex.join(["two  words", "it's", '"quoted"', "$HOME", "`id`", "", "*", "a\\b", "é", "-np", "--dry-run"])
 # mpirun 4.1 prints this in some runs of one line and not in others.
 SOMETIMES = r"(?s)-+\nmpirun detected that one or more processes exited.*?-\n"
@@ -44,6 +45,10 @@ LINES = [
     ("-np 1 --allow-run-as-root --tag-output echo tagged", True),
     ("-np 1 -- echo after dashes", True),
     ("--oversubscribe -np 1 -x A=first printenv A : -np 2 -x A=second -wdir tools sh -c 'echo $A $PWD'", True),
+    (f"--oversubscribe -x KEY=private {KEYS} : {KEYS}", True),
+    (f"--oversubscribe {KEYS} : -x KEY=private -x HF_TOKEN=hf_2 {KEYS} : {KEYS}", True),
+    (f"--oversubscribe -x KEY=a {KEYS} : -x KEY=b {KEYS} : -x KEY= {KEYS} : {KEYS}", True),
+    (f"--oversubscribe -x HF_TOKEN {KEYS} : -x HF_TOKEN=hf_2 {KEYS}", True),
     ("--oversubscribe --app programs", True),
     ("--oversubscribe -np 2 sh -c 'echo $OMPI_COMM_WORLD_RANK read $(cat)'", True),
     ("--oversubscribe -np 2 --stdin none sh -c 'echo $OMPI_COMM_WORLD_RANK read $(cat)'", True),

@@ -144,6 +144,29 @@ def test_secrets_stay_off_command_lines():
     assert "secret-" not in mpirun_line
 
 
+def test_each_program_gets_its_own_secrets_and_no_command_line_has_them(tmp_path):
+    yoke = tmp_path / "yoke"
+    yoke.write_text(
+        '#!/bin/sh\necho $RANK "$@" ${YOKE_API_KEY-none} ${KEY-none} $(env | grep -c secret-)'
+        " $(grep -c secret- /proc/$PPID/cmdline)\n"
+    )
+    yoke.chmod(0o755)
+    line = (
+        f"-np 1 {yoke} serve : -np 1 -x KEY=secret-1 {yoke} serve --api-key secret-2 --port 1"
+        f" : -np 1 -x KEY=secret-3 {yoke} bench --api-key=secret-4"
+    )
+    assert sorted(run([YOKERUN, "--oversubscribe", *line.split()]).stdout.splitlines()) == [
+        "0 serve none none 0 0",
+        "1 serve --port 1 secret-2 secret-1 2 0",
+        "2 bench secret-4 secret-3 2 0",
+    ]
+
+
+def test_a_rank_given_to_one_program_leaves_the_others_theirs():
+    line = "--oversubscribe -np 1 printenv RANK : -np 1 -x RANK=7 printenv RANK"
+    assert sorted(run([YOKERUN, *line.split()], env={"RANK": 99}).stdout.split()) == ["0", "7"]
+
+
 @pytest.mark.parametrize("launcher", [YOKERUN, MPIRUN])
 @pytest.mark.parametrize(
     ("cards", "selection", "device", "message"),

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import select
 import signal
 import sys
 import time
@@ -11,6 +12,7 @@ import psutil
 import pytest
 from fake_hosts import unshare
 from harness import YOKERUN, run, session_members, started, wait_until, yoke_command
+from processes import mpirun_of, stop
 
 # Needs longer to finish than mpirun allows after a SIGTERM.
 PATIENT = "trap 'trap \"\" TERM USR1; sleep 2.5; echo finished; exit 0' {}; echo ready; while :; do sleep 0.1; done"
@@ -82,10 +84,38 @@ def test_sigkill_leaves_no_rank_and_touches_nothing_else(victim):
     # The bystander shares yokerun's process group, as a neighbour in a script does.
     with two_ranks(DEAF, prefix=["sh", "-c", 'sleep 601 & "$@"; wait', "sh"]) as job:
         bystander, launcher = sorted(psutil.Process(job.pid).children(), key=lambda child: child.name())
-        mpirun = next(child for child in launcher.children() if child.name() != "yoke-guard")
+        mpirun = mpirun_of(launcher.pid)
         for process in {"yokerun": [launcher], "mpirun": [mpirun], "both": [mpirun, launcher]}[victim]:
             process.kill()
         wait_until(lambda: set(session_members(job.pid)) == {job.pid, bystander.pid}, "only the bystander to remain", 5)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGHUP, signal.SIGTERM])
+def test_a_stopped_mpirun_keeps_nothing_alive(number):
+    with two_ranks(DEAF, "--grace", 0) as job:
+        stop(mpirun_of(job.pid))
+        job.send_signal(number)
+        assert_all_gone(job, 20)
+        assert job.wait() in (-signal.SIGKILL, 128 + number)
+
+
+def test_sigkill_ends_a_job_whose_every_process_is_stopped():
+    with two_ranks(DEAF) as job:
+        stop(*map(psutil.Process, session_members(job.pid)))
+        job.kill()
+        assert_all_gone(job, 20)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGHUP, signal.SIGTERM])
+def test_output_that_nobody_reads_keeps_nothing_alive(number):
+    outlet, inlet = os.pipe()
+    script = "trap '' TERM; seq 200000; sleep 600"
+    with started([YOKERUN, "--grace", 0, "-np", 1, "sh", "-c", script], stdout=inlet, stderr=inlet) as job:
+        wait_until(lambda: not select.select([], [inlet], [], 0)[1], "the pipe to fill", 20)
+        job.send_signal(number)
+        assert_all_gone(job, 20)
+    os.close(outlet)
+    os.close(inlet)
 
 
 def test_sigkill_of_mpirun_too_leaves_no_shared_memory(tiny_shape, tmp_path):
@@ -103,7 +133,7 @@ def test_sigkill_of_mpirun_too_leaves_no_shared_memory(tiny_shape, tmp_path):
 
 def test_sigterm_to_mpirun_itself_still_ends_the_job():
     with two_ranks("echo ready; exec sleep 600") as job:
-        next(child for child in psutil.Process(job.pid).children() if child.name() != "yoke-guard").terminate()
+        mpirun_of(job.pid).terminate()
         assert job.wait(10) == 143
 
 
