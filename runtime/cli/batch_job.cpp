@@ -131,7 +131,7 @@ int run_batch(Job& job, const Settings& settings, LineReader input) {
   OrderedRequests requests(job, input, output);
   Engine engine(job, settings.engine);
   engine.check({{0}}, output.sampling());
-  output.start(engine.info());
+  output.start(engine.info(), settings.engine);
   log_seed(settings, output.sampling().seed.value_or(0));
 
   const auto start = Clock::now();

@@ -20,8 +20,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kStateFormat = 1;
-constexpr std::string_view kStateStart = R"({"format":)";
 // Ranks outlive a killed launcher by a second or two, and hold their lock until then.
 constexpr std::chrono::seconds kResumePatience{5};
 
@@ -33,30 +31,15 @@ void refuse_if_input(const fs::path& written, const GenerateOptions& options) {
   }
 }
 
-// FNV-1a. Stored digests must mean the same in every release, which rules out std::hash.
-class Digest {
- public:
-  void add(std::string_view text) {
-    for (const unsigned char byte : text) add_byte(byte);
-    add_byte('\n');
+// Makes the reason that `check` throws into a refusal to resume.
+template <class Check>
+void check_resumable(const fs::path& output, const Check& check) {
+  try {
+    check();
+  } catch (const InputError& reason) {
+    throw InputError(fmt::format("cannot resume {}: {}. Give another --output, or --overwrite to start again",
+                                 output.string(), reason.what()));
   }
-  [[nodiscard]] std::string hex() const { return fmt::format("{:016x}", state_); }
-
- private:
-  void add_byte(unsigned char byte) { state_ = (state_ ^ byte) * 0x100000001b3ULL; }
-
-  std::uint64_t state_ = 0xcbf29ce484222325ULL;
-};
-
-// The weights, and the files beside them that also decide the text.
-std::string model_digest(const ModelInfo& model) {
-  Digest digest;
-  digest.add(model.identity);
-  for (const char* name :
-       {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}) {
-    digest.add(fs::exists(model.folder / name) ? read_file(model.folder / name, kMaxJsonBytes) : "");
-  }
-  return digest.hex();
 }
 
 }  // namespace
@@ -67,8 +50,10 @@ BatchOutput::BatchOutput(const Settings& settings, LineReader& input, Progress& 
   if (input.can_rewind()) survey(input, progress);
   // An empty file may stand beside the state of the job that it replaced, and has nothing to keep anyway.
   if (settings.generate.resume && file_ && fs::file_size(path_) > 0) {
-    read_state();
-    skip_finished(input, progress);
+    check_resumable(path_, [&] {
+      read_state();
+      skip_finished(input, progress);
+    });
   }
   if (!sampling_.seed) sampling_.seed = random_seed();
 }
@@ -117,7 +102,7 @@ void BatchOutput::open_locked(int flags, std::chrono::seconds patience) {
 }
 
 void BatchOutput::survey(LineReader& input, Progress& progress) {
-  Digest digest;
+  StableDigest digest;
   while (const auto line = input.next()) {
     digest.add(line->text);
     ++input_lines_;
@@ -127,65 +112,46 @@ void BatchOutput::survey(LineReader& input, Progress& progress) {
   input.rewind();
 }
 
-void BatchOutput::refuse_resume(std::string_view reason) const {
-  throw InputError(fmt::format("cannot resume {}: {}. Give another --output, or --overwrite to start again",
-                               path_.string(), reason));
-}
-
 void BatchOutput::read_state() {
-  const std::string name = state_path().string();
-  if (!fs::exists(name)) refuse_resume(name + ", which says what the job was, is missing");
-  const Json state = read_json_object(name);
-  try {
-    if (state.at("format") != kStateFormat) refuse_resume(name + " comes from a newer release of Yoke");
-    const auto digest = state.at("input").get<std::string>();
-    if (digest.empty() || input_digest_.empty()) refuse_resume("input from a pipe cannot be checked for changes");
-    if (digest != input_digest_) refuse_resume("the input has changed");
-    const Json& sampling = state.at("sampling");
-    if (!sampling_.seed) sampling_.seed = sampling.at("seed").get<std::uint64_t>();
-    if (sampling_json(sampling_) != sampling) {
-      refuse_resume("the sampling settings have changed from " + dump_json(sampling));
-    }
-    resumed_model_ = state.at("model").get<std::string>();
-  } catch (const Json::exception&) {
-    refuse_resume(name + " is damaged");
-  }
+  const BatchState& state = resumed_state_.emplace(BatchState::read(state_path()));
+  state.check_input(input_digest_);
+  if (!sampling_.seed) sampling_.seed = state.sampling.seed;
+  state.check_sampling(sampling_);
 }
 
 void BatchOutput::skip_finished(LineReader& input, Progress& progress) {
   std::ifstream records(path_, std::ios::binary);
-  if (!records) refuse_resume(errno_text());
+  if (!records) throw InputError(errno_text());
   // A last line without its newline was cut short, and is done again.
   for (std::string text; std::getline(records, text) && !records.eof();) {
     const Json record = parse_json(text, fmt::format("{}:{}", path_.string(), resumed_.records + 1), text.size());
     const Json* id = find_member(record, "id");
     const auto line = input.next();
     if (!line || id == nullptr || dump_json(*id) != record_id(*line, resumed_.records)) {
-      refuse_resume(fmt::format("its line {} does not answer the input's next request", resumed_.records + 1));
+      throw InputError(fmt::format("its line {} does not answer the input's next request", resumed_.records + 1));
     }
     ++resumed_.records;
     resumed_.errors += record.contains("error") ? 1 : 0;
+    kept_context_.add(record);
     kept_bytes_ += std::ssize(text) + 1;
     progress.advance();
   }
-  if (records.bad()) refuse_resume(errno_text());
+  if (records.bad()) throw InputError(errno_text());
 }
 
-void BatchOutput::start(const ModelInfo& model) {
+void BatchOutput::start(const ModelInfo& model, const EngineOptions& options) {
   if (path_.empty()) return;
   if (!file_) open_locked(is_stream_ ? 0 : O_CREAT | (fs::is_symlink(path_) ? 0 : O_EXCL));
   if (is_stream_) return;
-  const std::string digest = model_digest(model);
-  if (resumed_model_ && *resumed_model_ != digest) refuse_resume("the model has changed");
+  if (resumed_state_) check_resumable(path_, [&] { resumed_state_->check_model(model, options, kept_context_); });
   // Truncation comes first: another job's records must never stand beside this job's state.
   if (::ftruncate(file_.get(), kept_bytes_) != 0) {
     throw RunError(fmt::format("cannot write {}: {}", path_.string(), errno_text()));
   }
   finish();
-  if (resumed_model_) return log::info("resuming after {} of {} requests", resumed_.records, input_lines_);
-  const Json state{
-      {"format", kStateFormat}, {"input", input_digest_}, {"model", digest}, {"sampling", sampling_json(sampling_)}};
-  replace_file(state_path(), dump_json(state) + "\n");
+  // A resumed job writes it too: the format may be older, or the context refitted.
+  BatchState{input_digest_, sampling_, model_state(model, options)}.write(state_path());
+  if (resumed_state_) log::info("resuming after {} of {} requests", resumed_.records, input_lines_);
 }
 
 void BatchOutput::write(std::string_view records) {

@@ -1,6 +1,6 @@
 #pragma once
 // Where a batch job's records go. The output file is its own record of progress, so no moment is a bad one for a kill.
-// Beside it, OUTPUT.resume says what the job was, and is written once, before the first record.
+// Beside it, OUTPUT.resume says what the job was, and is written before a run's first record.
 #include <chrono>
 #include <cstdint>
 #include <filesystem>
@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "runtime/base/file.h"
+#include "runtime/cli/batch_state.h"
 #include "runtime/cli/line_reader.h"
 #include "runtime/cli/settings.h"
 
@@ -25,8 +26,8 @@ class BatchOutput {
   // that have records. Throws InputError.
   BatchOutput(const Settings& settings, LineReader& input, Progress& progress);
 
-  // Checks the model against the resumed job's, and readies the file.
-  void start(const ModelInfo& model);
+  // Checks the model and its settings against the resumed job's, and readies the file.
+  void start(const ModelInfo& model, const EngineOptions& options);
   void write(std::string_view records);
   // Once this returns, the records are on disk.
   void finish();
@@ -44,7 +45,6 @@ class BatchOutput {
   void survey(LineReader& input, Progress& progress);
   void read_state();
   void skip_finished(LineReader& input, Progress& progress);
-  [[noreturn]] void refuse_resume(std::string_view reason) const;
   [[nodiscard]] std::filesystem::path state_path() const { return path_.string() + ".resume"; }
 
   std::filesystem::path path_;  // Empty for stdout.
@@ -53,8 +53,9 @@ class BatchOutput {
   SamplingOptions sampling_;
   std::string input_digest_;  // Empty for a pipe.
   std::uint64_t input_lines_ = 0;
-  std::optional<std::string> resumed_model_;
+  std::optional<BatchState> resumed_state_;
   BatchTally resumed_;
+  ContextUse kept_context_;
   std::int64_t kept_bytes_ = 0;
 };
 

@@ -44,6 +44,12 @@ class Batch:
     def run(self, *flags, status=0):
         return run(self.command(*flags), status).stderr
 
+    def keep(self, records):
+        """Leaves the output as a kill after that many records would."""
+        kept = "".join(self.output.read_text().splitlines(keepends=True)[:records])
+        self.output.write_text(kept)
+        return kept
+
     def size(self):
         return self.output.stat().st_size if self.output.exists() else 0
 
@@ -221,6 +227,7 @@ def test_a_seed_from_a_data_frame_is_the_same_seed(batch):
 
 def test_resume_refuses_another_job(batch, tmp_path):
     batch.model = shutil.copytree(batch.model, tmp_path / "model")
+    (batch.model / "special_tokens_map.json").write_text('{"bos_token": "<s>"}')
     batch.write(5)
     batch.run()
     lines = batch.output.read_text().splitlines(keepends=True)
@@ -228,8 +235,9 @@ def test_resume_refuses_another_job(batch, tmp_path):
     for file, old, new, cause in [
         (batch.input, "[4]", "[9]", "the input has changed"),
         (batch.model / "config.json", "10000.0", "500.0", "the model has changed"),
+        (batch.model / "special_tokens_map.json", "<s>", "<b>", "the model has changed"),
         (batch.output, lines[1], "", "line 2 does not answer"),
-        (tmp_path / "out.jsonl.resume", '"format":1', '"format":2', "newer release"),
+        (tmp_path / "out.jsonl.resume", '"format":2', '"format":3', "newer release"),
     ]:
         text = file.read_text()
         file.write_text(text.replace(old, new))
@@ -237,20 +245,75 @@ def test_resume_refuses_another_job(batch, tmp_path):
         assert cause in batch.run("--resume", status=2)
         assert batch.output.read_text() == before
         file.write_text(text)
-    assert "sampling settings have changed" in batch.run("--resume", "--top-k", 3, status=2)
     batch.run("--resume")
     assert len(batch.records()) == 5
 
 
-def test_a_state_file_of_format_1_still_resumes(batch, tmp_path):
+@pytest.mark.parametrize(
+    ("first", "then", "change"),
+    [
+        ("", "--dtype float32", "dtype has changed from bfloat16 to float32"),
+        ("--dtype float16", "", "dtype has changed from float16 to bfloat16"),
+        ("", "--max-model-len 64", "max_model_len has changed from 4096 to 64"),
+        ("--max-model-len 64", "", "max_model_len has changed from 64 to 4096"),
+        ("", "--top-k 3", "top_k has changed from its default to 3"),
+        ("--ignore-eos", "", "ignore_eos has changed from true to its default"),
+        ("--seed 1", "--seed 2", "seed has changed from 1 to 2"),
+    ],
+)
+def test_resume_names_a_changed_setting(batch, first, then, change):
+    requests = batch.write(3)
+    batch.run(*first.split())
+    kept = batch.keep(2)
+    assert change in batch.run("--resume", *then.split(), status=2)
+    assert batch.output.read_text() == kept
+    batch.run("--resume", *first.split())
+    assert shape_of(batch.records()) == shape_asked(requests)
+
+
+def test_resume_takes_settings_that_alter_no_result(batch):
+    sampling = ["--top-p", 0.9, "--stop-token-ids", 511, "--presence-penalty", 0.1, "--seed", 2**64 - 1]
+    batch.write(3)
+    batch.run(*sampling)
+    batch.keep(2)
+    batch.run("--resume", *sampling, "--dtype", "bfloat16", "--max-model-len", 4096, "--max-num-seqs", 2)
+    assert len(batch.records()) == 3
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "prompt", "max_tokens", "resumes"),
+    [
+        (128, 64, 1, 8, True),
+        (64, 128, 1, 8, True),
+        (128, 64, 200, 8, True),
+        (128, 64, 1, 100, False),
+        (64, 128, 1, 100, False),
+        (64, 128, 100, 8, False),
+    ],
+)
+def test_a_context_that_follows_memory_may_change_until_a_record_shows_it(
+    batch, first, then, prompt, max_tokens, resumes
+):
+    batch.input.write_text(to_json_lines([{"prompt_token_ids": [1] * prompt, "max_tokens": max_tokens}] * 2))
+    batch.run("--kv-cache-tokens", first, status=None)
+    batch.keep(1)
+    stderr = batch.run("--resume", "--kv-cache-tokens", then, status=None)
+    assert (f"max_model_len has changed from {first} to {then}" not in stderr) == resumes
+    assert len(batch.records()) == (2 if resumes else 1)
+
+
+def test_a_state_file_of_format_1_resumes_and_becomes_format_2(batch, tmp_path):
     batch.write(2)
     batch.output.write_text('{"id":"r0","token_ids":[1]}\n')
     (tmp_path / "out.jsonl.resume").write_text(
         '{"format":1,"input":"138434d29940df78","model":"4e97d15a06ed317a",'
         '"sampling":{"top_p":0.8999999761581421,"seed":5}}'
     )
-    batch.run("--resume", "--top-p", 0.9)
+    assert "top_p has changed" in batch.run("--resume", status=2)
+    assert "go unchecked" in batch.run("--resume", "--top-p", 0.9)
     assert shape_of(batch.records()) == [("r0", 1), ("r1", 8)]
+    assert json.loads((tmp_path / "out.jsonl.resume").read_text())["sampling"]["seed"] == 5
+    assert "dtype has changed" in batch.run("--resume", "--top-p", 0.9, "--dtype", "float32", status=2)
 
 
 def test_memory_does_not_grow_with_the_file(batch):
