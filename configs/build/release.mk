@@ -1,8 +1,8 @@
 # Installing and packaging. The build folder has the layout of an install, and both can be moved.
 PREFIX ?= /usr/local
 VERSION = $(shell sed -n 's/.*kVersion = "\(.*\)".*/\1/p' runtime/base/version.h)
-DIST_FILES := Makefile LICENSE README.md environment.yml .ci .clang-format .clang-tidy .gitignore .ruff.toml \
-  configs docs kernels launcher runtime tests
+DIST_FILES := Makefile LICENSE README.md CHANGELOG.md environment.yml .ci .clang-format .clang-tidy .gitignore \
+  .ruff.toml configs docs kernels launcher runtime tests
 .PHONY: install dist
 
 $(BUILD)/include/yoke.h: runtime/include/yoke.h
@@ -20,7 +20,7 @@ install: all
 	$(if $(filter $(abspath $(DEPS))/%,$(NCCL_LIBRARIES)),install -D -t "$(ROOT)/lib/yoke" $(NCCL_LIBRARIES)/libnccl.so.2)
 	install -D -m 644 -t "$(ROOT)/lib/pkgconfig" $(BUILD)/lib/pkgconfig/yoke.pc
 	install -D -m 644 -t "$(ROOT)/include" $(BUILD)/include/yoke.h
-	install -D -m 644 -t "$(ROOT)/share/doc/yoke" LICENSE README.md
+	install -D -m 644 -t "$(ROOT)/share/doc/yoke" LICENSE README.md CHANGELOG.md
 	find configs docs -type f -not -path 'configs/build/*' | while read -r file; do \
 	  case $$file in docs/*) folder=doc/yoke ;; *) folder=yoke ;; esac; \
 	  install -D -m 644 "$$file" "$(ROOT)/share/$$folder/$$file" || exit; \

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 
 namespace yoke {
 namespace {
@@ -68,6 +69,8 @@ const std::vector<SettingGroup>& setting_groups() {
        SET(s.server.max_queued_requests = v.integer(0, 1 << 20))},
       {"max_request_bytes", "N", "A larger body gets 413 (8388608)",
        SET(s.server.max_request_bytes = v.integer(1, 128 << 20))},
+      {"max_reply_bytes", "N", "A request for a larger reply gets 400 (268435456)",
+       SET(s.server.max_reply_bytes = v.integer(1, std::numeric_limits<int>::max()))},
       {"client_timeout", "SECONDS", "Drop a client that neither sends nor reads for this long (60)",
        SET(s.server.client_timeout = v.positive(kMaxSeconds))},
     }},

@@ -9,6 +9,7 @@
 
 #include "runtime/base/nearest_name.h"
 #include "runtime/serve/openai_reply.h"
+#include "runtime/serve/reply_size.h"
 
 namespace yoke {
 namespace {
@@ -43,6 +44,7 @@ struct Api::Completion {
   Responder responder;
   Clock::time_point arrival;
   std::vector<RequestId> ids;
+  std::int64_t tokens_left = 0;
   bool has_token = false;
   bool abandoned = false;  // Its connection is gone, or may be serving another request by now.
 };
@@ -151,6 +153,7 @@ void Api::prepare(std::string body, bool is_chat, const Responder& responder) {
       request = read_completion_request(json, is_chat, defaults_);
       if (request.model) require_model(*request.model);
       tokenize_and_check(request, json, *engine_);
+      check_reply_size(request, options_.max_reply_bytes);
     } catch (const std::exception&) {
       error = std::current_exception();
     }
@@ -173,6 +176,7 @@ void Api::start(CompletionRequest request, const Responder& responder, Clock::ti
   const std::shared_ptr<Completion> completion(
       new Completion{{std::move(request), options_.served_model_name, engine.tokenizer()}, responder, arrival});
   const CompletionRequest& asked = completion->reply.request();
+  completion->tokens_left = room_for_tokens(asked, options_.max_reply_bytes);
 
   std::vector<Request> requests;
   for (int choice = 0; choice < asked.choices(); ++choice) {
@@ -199,6 +203,10 @@ void Api::deliver(Completion& completion, int choice, const Event& event) {
   if (event.finish) --sequences_;
   if (completion.abandoned) return;
   HttpResponder& responder = *completion.responder;
+  if (event.token && --completion.tokens_left < 0) {
+    abandon(completion);
+    return reply_error(responder, std::make_exception_ptr(reply_outgrew(options_.max_reply_bytes)));
+  }
   const bool stream = completion.reply.request().stream;
   std::string ending;
   int status = 200;

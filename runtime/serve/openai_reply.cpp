@@ -207,12 +207,18 @@ bool CompletionReply::finished() const { return parts_->unfinished == 0; }
 
 std::string CompletionReply::ending() {
   Parts& parts = *parts_;
-  Json reported = Json::array();
-  if (parts.request.stream) {
-    return (parts.request.stream_usage ? parts.envelope(reported, parts.usage()) : "") + server_sent_event("[DONE]");
+  const std::string frame = parts.envelope(Json::array(), parts.usage());
+  if (parts.request.stream) return (parts.request.stream_usage ? frame : "") + server_sent_event("[DONE]");
+  // The choices become text one by one, because a tree of them all takes several times the memory.
+  constexpr std::string_view kOpening = R"("choices":[)";
+  const std::size_t gap = frame.rfind(kOpening) + kOpening.size();
+  std::string body = frame.substr(0, gap);
+  for (int choice = 0; choice < parts.request.choices(); ++choice) {
+    if (choice > 0) body += ',';
+    body += dump_json(parts.report(choice));
   }
-  for (int choice = 0; choice < parts.request.choices(); ++choice) reported.push_back(parts.report(choice));
-  return parts.envelope(std::move(reported), parts.usage());
+  body += frame.substr(gap);
+  return body;
 }
 
 std::string error_body(int status, std::string_view message, std::string_view code, std::string_view param) {

@@ -10,7 +10,8 @@ struct ServerOptions {
   std::string served_model_name;
   int max_queued_requests = 2048;  // Sequences, beyond the max_num_seqs that can run.
   int max_request_bytes = 8 << 20;
-  double client_timeout = 60;  // Seconds.
+  int max_reply_bytes = 256 << 20;  // As reply_size.h counts them.
+  double client_timeout = 60;       // Seconds.
 };
 
 }  // namespace yoke
