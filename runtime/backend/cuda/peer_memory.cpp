@@ -1,7 +1,5 @@
 #include "runtime/backend/cuda/peer_memory.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <climits>
@@ -9,6 +7,8 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/log.h"
+#include "runtime/comm/gather.h"
+#include "runtime/devices/host_report.h"
 
 namespace yoke::cuda {
 namespace {
@@ -18,13 +18,6 @@ struct Offer {
   std::array<char, sizeof(cudaUUID_t)> gpu;
   cudaIpcMemHandle_t inbox;
 };
-
-template <class Value>
-std::vector<Value> gather(Group& group, const Value& mine) {
-  std::vector<Value> all(group.size());
-  group.all_gather(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
-  return all;
-}
 
 }  // namespace
 
@@ -36,9 +29,9 @@ std::unique_ptr<PeerMemory> PeerMemory::connect(Group& group, const Device& devi
   memory->failure_ = allocate_pinned(sizeof(std::int32_t));
 
   Offer mine{.gpu = std::to_array(device.properties().uuid.bytes)};
-  gethostname(mine.host.data(), mine.host.size() - 1);
+  host_name().copy(mine.host.data(), mine.host.size() - 1);
   check(cudaIpcGetMemHandle(&mine.inbox, memory->inbox_.get()), "sharing memory with peers");
-  const std::vector<Offer> offers = gather(group, mine);
+  const std::vector<Offer> offers = gather_values(group, mine);
   if (group.size() > kMaxPeers || std::ranges::any_of(offers, [&](const Offer& o) { return o.host != mine.host; })) {
     log::info("the peer all-reduce serves up to {} ranks on one host, so NCCL carries this job's", kMaxPeers);
     return nullptr;
@@ -62,7 +55,7 @@ std::unique_ptr<PeerMemory> PeerMemory::connect(Group& group, const Device& devi
     if (status == cudaSuccess) memory->mappings_.emplace_back(inboxes[rank]);
   }
   cudaGetLastError();
-  const std::vector<cudaError_t> statuses = gather(group, status);
+  const std::vector<cudaError_t> statuses = gather_values(group, status);
   const auto failed = std::ranges::find_if(statuses, [](cudaError_t s) { return s != cudaSuccess; });
   if (failed == statuses.end()) return memory;
   memory->disconnect();

@@ -1,20 +1,16 @@
 #include "runtime/backend/cuda/upload_pool.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <chrono>
+
+#include "runtime/base/cores.h"
 
 namespace yoke::cuda {
 namespace {
 
 constexpr std::size_t kMaxHostBytes = std::size_t{1} << 30;
 
-std::size_t thread_limit() {
-  cpu_set_t allowed{};
-  sched_getaffinity(0, sizeof(allowed), &allowed);
-  return std::clamp(CPU_COUNT(&allowed), 4, 16);
-}
+std::size_t thread_limit() { return std::clamp<std::size_t>(allowed_cores().size(), 4, 16); }
 
 }  // namespace
 
