@@ -49,7 +49,7 @@ inline constexpr int kResidentDecodeWarps = 12;
 struct DecodeWork {
   const DecodePart* parts;  // The first is in use.
   int count;
-  int warps;  // In a block; up to 6.
+  int warps;  // In a block; up to 8.
   float* partials;
   unsigned* arrivals;  // One zero for each block.
 };

@@ -10,7 +10,8 @@ DecodeShape decode_shape(const HeadLayout& heads, int multiprocessors, int seque
     return std::max(1, kResidentDecodeWarps / warps * multiprocessors / decode_blocks_per_part(heads));
   };
   // Wide blocks leave few parts to merge. Narrow ones hide each other's start and end.
-  const int warps = sequences <= parts_in_a_wave(6) ? 6 : 3;
+  int warps = 3;
+  for (const int wider : {6, 8}) warps = sequences <= parts_in_a_wave(wider) ? wider : warps;
   const int wave = parts_in_a_wave(warps);
   // A second wave that is nearly empty would leave the memory idle. Halves make nearly three full ones.
   const int wanted = sequences > wave && 2 * sequences < 3 * wave ? 2 * sequences : wave;
