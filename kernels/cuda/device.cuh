@@ -20,17 +20,30 @@ auto with_element(DType dtype, Body body) {
   return dtype == DType::float16 ? body(__half{}) : body(__nv_bfloat16{});
 }
 
+// Neighbours along the grid's x form clusters of `cluster_blocks`, which only Hopper and later have.
 template <class... Parameters, class... Arguments>
-void start(const Launch& launch, void (*kernel)(Parameters...), dim3 grid, int threads, std::size_t shared_bytes,
-           Arguments... arguments) {
+void start_clusters(const Launch& launch, void (*kernel)(Parameters...), dim3 grid, unsigned cluster_blocks,
+                    int threads, std::size_t shared_bytes, Arguments... arguments) {
   if (shared_bytes > 32 * 1024) {
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes));
   }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, launch.stream, &overlap, launch.overlap ? 1U : 0U};
+  cudaLaunchAttribute attributes[2]{};
+  cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, launch.stream, attributes, 0};
+  if (launch.overlap) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (cluster_blocks > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {cluster_blocks, 1, 1};
+  }
   cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+template <class... Parameters, class... Arguments>
+void start(const Launch& launch, void (*kernel)(Parameters...), dim3 grid, int threads, std::size_t shared_bytes,
+           Arguments... arguments) {
+  start_clusters(launch, kernel, grid, 1, threads, shared_bytes, arguments...);
 }
 
 // Until this returns, a kernel may read only weights and the step's input, and may write nothing. At least one block

@@ -20,7 +20,7 @@ __global__ void embed_kernel(EmbedArgs args) {
 }
 
 __global__ void gather_rows_kernel(const SampleRequest* requests, Rows input, Rows output) {
-  const int row = requests[blockIdx.x].row;
+  const int row = requests != nullptr ? requests[blockIdx.x].row : blockIdx.x;
   release_next_and_wait();
   copy_row(row_of<uint4>(input, row), output);
 }

@@ -15,7 +15,7 @@ struct EmbedArgs {
 
 void embed(const Launch& launch, const EmbedArgs& args);
 
-// output[i] = input[requests[i].row]
+// output[i] = input[requests[i].row], or input[i] where `requests` is null.
 void gather_requested_rows(const Launch& launch, const SampleRequest* requests, Rows input, Rows output);
 
 }  // namespace yoke::cuda

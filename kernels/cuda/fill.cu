@@ -8,9 +8,9 @@ namespace {
 constexpr int kThreads = 256;
 
 #if __CUDA_ARCH__ >= 900
-__device__ Features built_features{true, YOKE_WARPGROUPS};
+__device__ Features built_features{true, true, YOKE_WARPGROUPS};
 #else
-__device__ Features built_features{false, false};
+__device__ Features built_features{};
 #endif
 
 template <class From, class T>

@@ -8,7 +8,8 @@ namespace yoke::cuda {
 
 // What the machine code that this GPU loaded was built to use.
 struct Features {
-  bool overlap;     // Programmatic dependent launch.
+  bool overlap;  // Programmatic dependent launch.
+  bool clusters;
   bool warpgroups;  // Hopper's warpgroup products.
 };
 

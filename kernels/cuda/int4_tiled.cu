@@ -22,10 +22,10 @@ struct Stage {
   unsigned groups[4][kTileThreads];
 };
 
-// Grid: (output tiles, splits of the columns, row tiles). partials: [splits, rows, outputs].
+// Grid: (output tiles, splits of the columns, row tiles).
 template <class T, int kRowTiles>
 __global__ void __launch_bounds__(kTileThreads, kResidentBlocks)
-    tiled_kernel(Weights weights, Rows input, float* partials) {
+    tiled_kernel(Weights weights, Rows input, Rows splits) {
   constexpr int kStages = Stage<kRowTiles>::kCount;
   extern __shared__ uint4 shared[];
   auto* stages = reinterpret_cast<Stage<kRowTiles>*>(shared);
@@ -96,7 +96,11 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks)
     if (row >= input.count || column >= weights.rows) return;
     if (weights.bias != nullptr && blockIdx.y == 0)
       sum += static_cast<float>(static_cast<const T*>(weights.bias)[column]);
-    partials[(blockIdx.y * input.count + row) * weights.rows + column] = sum;
+    if (gridDim.y == 1) {
+      row_of<T>(splits, row)[column] = T(sum);
+    } else {
+      static_cast<float*>(splits.data)[(blockIdx.y * input.count + row) * splits.stride + column] = sum;
+    }
   };
 #pragma unroll
   for (int i = 0; i < 2 * kRowTiles; ++i) {
@@ -110,21 +114,22 @@ __global__ void __launch_bounds__(kTileThreads, kResidentBlocks)
 }
 
 template <class T, int kRowTiles>
-Splits start_tiled(const Launch& launch, const Weights& weights, Rows input, float* scratch) {
+Splits start_tiled(const Launch& launch, const Weights& weights, Rows input, void* scratch) {
   using Tiles = Stage<kRowTiles>;
   dim3 grid(ceil_div(weights.rows, kTileOutputs), 1, ceil_div(input.count, 8 * kRowTiles));
   // Split the columns until the card is full, while each block keeps enough work to pay for its partial sums.
   const int to_fill = kResidentBlocks * launch.multiprocessors / static_cast<int>(grid.x * grid.z);
-  const auto fit = static_cast<int>(kPartialSumBytes / sizeof(float) / input.count / weights.rows);
+  const int fit = most_splits(weights, input.count, Epilogue::Kind::plain);
   const int splits = std::max(1, std::min({to_fill, fit, weights.columns / (4 * kTileColumns)}));
   grid.y = splits;
-  start(launch, tiled_kernel<T, kRowTiles>, grid, kTileThreads, Tiles::kCount * sizeof(Tiles), weights, input, scratch);
-  return {scratch, splits, input.count, weights.rows};
+  const Rows first = split_rows(weights, input.count, scratch);
+  start(launch, tiled_kernel<T, kRowTiles>, grid, kTileThreads, Tiles::kCount * sizeof(Tiles), weights, input, first);
+  return {first, splits};
 }
 
 }  // namespace
 
-Splits project_int4_tiled(const Launch& launch, const Weights& weights, Rows input, float* scratch) {
+Splits project_int4_tiled(const Launch& launch, const Weights& weights, Rows input, void* scratch) {
   return with_element(launch.dtype, [&]<class T>(T) {
     return (input.count <= 32 ? start_tiled<T, 4> : start_tiled<T, 8>)(launch, weights, input, scratch);
   });

@@ -30,12 +30,11 @@ struct Rows {
   int stride;
 };
 
-// The partial sums of a projection whose columns were divided among blocks. The first has the bias.
+// A projection as the sum of `count` matrices that lie end to end, as when its columns were divided among blocks.
+// One alone has the launch's dtype. Several are float32, so that the sum is rounded once.
 struct Splits {
-  const float* sums;  // [count, rows, outputs]
+  Rows first;
   int count;
-  int rows;
-  int outputs;
 };
 
 }  // namespace yoke::cuda

@@ -103,10 +103,13 @@ __global__ void __maxnreg__(Chunk::kRegisters)
   const int row = threadIdx.x / kPairs<Chunk>, pair = first_pair + threadIdx.x % kPairs<Chunk>;
   if (stores) targets[threadIdx.x] = PairTarget<T>::find(weights.bias, epilogue, row, pair);
   wait_for_previous_kernel();
+  // After the norm's loads, the inputs' can be held up until the weights arrive. Before them, they take registers.
+  constexpr bool kInputsFirst = Chunk::kRegisters > 64;
+  if (kInputsFirst) chunk.load_inputs(weights, input, column < weights.columns ? column : 0);
   if (kTakesNorms && stores)
     norm_parts[threadIdx.x].fetch(norms.before, norms.after, epilogue.output.stride, row, pair);
 
-  if (column < weights.columns) chunk.load_inputs(weights, input, column);
+  if (!kInputsFirst && column < weights.columns) chunk.load_inputs(weights, input, column);
   float4 sums[Chunk::kTiles] = {};
 #pragma unroll 1
   while (column < weights.columns) {
@@ -145,7 +148,10 @@ void start_skinny(const Launch& launch, const Weights& weights, Rows input, cons
   const int blocks = weights.rows / 2 / kPairs<Chunk>;
   const int chunks = ceil_div(weights.columns, Chunk::kColumns);
   // With few blocks, it takes more warps in each to keep enough loads in flight.
-  const int rounds = ceil_div(chunks, blocks < 2 * launch.multiprocessors ? 16 : Chunk::kWarps);
+  const int most_warps = blocks < 2 * launch.multiprocessors    ? 16
+                         : blocks <= 4 * launch.multiprocessors ? std::max(Chunk::kWarps, 5)
+                                                                : Chunk::kWarps;
+  const int rounds = ceil_div(chunks, most_warps);
   const int warps = std::max(ceil_div(chunks, rounds), ceil_div(kOutputs<Chunk>, 32));
   start(launch, skinny_kernel<T, Chunk>, blocks, warps * 32, warps * kOutputs<Chunk> * sizeof(float2), weights, input,
         epilogue, norms);

@@ -1,5 +1,5 @@
 #pragma once
-// Projections of up to a few dozen rows, where reading the weights is the whole cost.
+// Projections: output = input * weights^T.
 #include <cstddef>
 
 #include "kernels/cuda/launch.h"
@@ -75,19 +75,35 @@ inline constexpr int kMaxDenseSkinnyRows = 16;
 void project_skinny(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue,
                     const SplitNorm& before, const SplitNorm& after);
 
-// Above this, cuBLASLt is faster, even where int4 weights must be expanded for it first.
-constexpr int max_batched_rows(const Weights& weights) { return weights.is_int4() ? 128 : 64; }
+// Above this, project_large() or cuBLASLt is faster, even where int4 weights must be expanded for it first.
+constexpr int max_batched_rows(const Weights& weights, bool warpgroups) {
+  if (!weights.is_int4()) return 64;
+  return warpgroups ? 512 : 128;
+}
 
 inline constexpr std::size_t kPartialSumBytes = std::size_t{32} << 20;
 
-// Needs Features::warpgroups. Either applies the epilogue and returns no splits, or leaves that to the caller.
-// scratch: kPartialSumBytes
+// Where a projection may leave its splits. scratch: kPartialSumBytes
+constexpr Rows split_rows(const Weights& weights, int rows, void* scratch) {
+  return {scratch, rows, padded_width(weights.rows)};
+}
+
+// Nothing sums splits into float32.
+constexpr int most_splits(const Weights& weights, int rows, Epilogue::Kind kind) {
+  if (kind == Epilogue::Kind::float32) return 0;
+  return static_cast<int>(kPartialSumBytes / sizeof(float) / rows / padded_width(weights.rows));
+}
+
+// These need Features::warpgroups, dense weights and an epilogue that is not rotated. They either apply it and return
+// no splits, or leave it to the caller.
 Splits project_batched(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue,
-                       float* scratch);
+                       void* scratch);
+Splits project_large(const Launch& launch, const Weights& weights, Rows input, const Epilogue& epilogue, void* scratch);
 
-void finish_splits(const Launch& launch, const Splits& splits, const Epilogue& epilogue);
+// Whether project_large() is faster than cuBLASLt and the kernel that would follow it.
+bool large_pays(int multiprocessors, const Weights& weights, int rows, Epilogue::Kind kind);
 
-// The gated epilogue, for projections made elsewhere. projected: [rows, 2 * width]
-void apply_gate(const Launch& launch, Rows projected, int width, Rows output);
+// The plain or the gated epilogue, for `width` columns of output.
+void finish_splits(const Launch& launch, const Splits& splits, int width, bool gated, Rows output);
 
 }  // namespace yoke::cuda

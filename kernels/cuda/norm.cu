@@ -12,8 +12,7 @@ __global__ void __maxnreg__(kVectors > 1 ? 128
   RowNorm<T, kVectors> row(args);
   wait_for_previous_kernel();
   row.load_residual();
-  if (args.update != nullptr) row.for_each_vector([&](int i, int vector) { row.add(i, row.own_update(vector)); });
-  if constexpr (kSplit) row.add_splits();
+  if (kSplit || args.update != nullptr) row.template add_update<kSplit>();
   row.finish();
 }
 
@@ -22,8 +21,7 @@ __global__ void __maxnreg__(kVectors > 1 ? 128
 void add_and_normalize(const Launch& launch, const NormArgs& args) {
   with_element(launch.dtype, [&]<class T>(T) {
     with_norm_shape(args.normed.stride, [&]<class Vectors>(Vectors, int threads) {
-      start(launch,
-            args.splits.count > 0 ? norm_kernel<T, Vectors::value, true> : norm_kernel<T, Vectors::value, false>,
+      start(launch, args.splits > 1 ? norm_kernel<T, Vectors::value, true> : norm_kernel<T, Vectors::value, false>,
             args.normed.count, threads, 0, args);
     });
   });

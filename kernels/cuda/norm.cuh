@@ -4,6 +4,7 @@
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/linear.h"
 #include "kernels/cuda/norm.h"
+#include "kernels/cuda/splits.cuh"
 
 namespace yoke::cuda {
 
@@ -54,28 +55,14 @@ class RowNorm {
     for_each_vector([&](int i, int vector) { values_[i] = args_.accumulate ? residual(vector) : Eight{}; });
   }
 
-  // Every load is unconditional, so that a batch is in flight together.
-  __device__ void add_splits() {
-    constexpr int kBatch = 4;
-    const Splits& splits = args_.splits;
-    for (int first = 0; first < splits.count; first += kBatch) {
-      for_each_vector([&](int i, int vector) {
-        const auto* column = reinterpret_cast<const float4*>(splits.sums + blockIdx.x * splits.outputs +
-                                                             min(vector * 8, splits.outputs - 8));
-        float4 parts[kBatch][2];
+  template <bool kSeveral>
+  __device__ void add_update() {
+    const Splits splits{{args_.update, args_.normed.count, args_.normed.stride}, args_.splits};
+    for_each_vector([&](int i, int vector) {
+      const auto [sum] = sum_splits<T, 8, kSeveral>(splits, blockIdx.x, {8 * vector});
 #pragma unroll
-        for (int j = 0; j < 2 * kBatch; ++j) {
-          parts[j / 2][j % 2] =
-              __ldcg(column + min(first + j / 2, splits.count - 1) * (splits.rows * splits.outputs / 4) + j % 2);
-        }
-#pragma unroll
-        for (int j = 0; j < kBatch; ++j) {
-          const float counts = first + j < splits.count ? 1 : 0;
-#pragma unroll
-          for (int k = 0; k < 8; ++k) values_[i].at[k] += counts * bits_as<Eight>(parts[j]).at[k];
-        }
-      });
-    }
+      for (int j = 0; j < 8; ++j) values_[i].at[j] += sum.at[j];
+    });
   }
 
   __device__ void add(int i, uint4 update) {

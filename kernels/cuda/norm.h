@@ -14,7 +14,7 @@ struct NormArgs {
   int hidden;
   float epsilon;
   Rows normed;
-  Splits splits{};  // Are added too, but never sent to other ranks.
+  int splits = 1;  // The update is this many Splits. Only one can be sent to other ranks.
 };
 
 void add_and_normalize(const Launch& launch, const NormArgs& args);

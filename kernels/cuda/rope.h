@@ -21,6 +21,6 @@ struct RopeArgs {
 
 // A row of `projected` holds the query heads from column 0, the key heads from `keys` and the value heads from
 // `values`.
-void apply_rope(const Launch& launch, Rows projected, int keys, int values, const RopeArgs& rope);
+void apply_rope(const Launch& launch, const Splits& projected, int keys, int values, const RopeArgs& rope);
 
 }  // namespace yoke::cuda

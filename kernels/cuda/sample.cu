@@ -1,6 +1,9 @@
 // Sampling without a sort, in three kernels: survey the logits, find where truncation cuts, and take the arg max of
 // the noised logits above the cut. Sums are integers or have a fixed order, so every rank and run draws the same token.
+#include <cooperative_groups.h>
+
 #include <algorithm>
+#include <bit>
 #include <cfloat>
 
 #include "kernels/cuda/device.cuh"
@@ -13,6 +16,7 @@ namespace {
 constexpr int kMaxSlices = 64;
 constexpr int kSliceThreads = 256;
 constexpr int kCutThreads = 1024;
+constexpr unsigned kMaxCutters = 8;
 
 struct Candidate {
   float score = -INFINITY;
@@ -34,10 +38,6 @@ struct Survey {
     const float fade = __expf(-fabsf(top.score - other.top.score));
     return {theirs ? other.top : top, fminf(bottom, other.bottom),
             theirs ? total * fade + other.total : total + other.total * fade};
-  }
-  // NaN or +inf makes the total NaN.
-  __device__ static Survey of(int token, float logit) {
-    return logit == -INFINITY ? Survey{} : Survey{{logit, token}, logit, 1 + 0 * logit};
   }
 };
 
@@ -115,31 +115,51 @@ struct Row {
   }
   __device__ float& logit(int token) const { return shard(token / args.shard)[token % args.shard]; }
 
-  // Calls body(token, logit) over this block's slice.
-  template <class Body>
-  __device__ void for_each_logit(Body body) const {
-    constexpr int kBatch = 4;  // Loads in flight.
-    const int step = gridDim.x * blockDim.x * 4;
+  static constexpr int kBatch = 16;  // Logits in flight.
+
+  // Calls body(visit) for each batch of this block's slice, or of the whole row. visit(each) calls each(token, logit).
+  template <bool kWhole, class Body>
+  __device__ void for_each_batch(Body body) const {
+    const int slice = kWhole ? 0 : blockIdx.x, step = (kWhole ? 1 : gridDim.x) * blockDim.x * 4;
     for (int rank = 0; rank * args.shard < args.vocabulary; ++rank) {
       const int first = rank * args.shard, count = min(args.shard, args.vocabulary - first);
-      for (int begin = (blockIdx.x * blockDim.x + threadIdx.x) * 4; begin < count; begin += kBatch * step) {
-        float4 vectors[kBatch];
+      for (int begin = (slice * blockDim.x + threadIdx.x) * 4; begin < count; begin += kBatch / 4 * step) {
+        const auto index_at = [&](int i) { return begin + i / 4 * step + i % 4; };
+        uint4 vectors[kBatch / 4];
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          if (begin + i * step < count) vectors[i] = *reinterpret_cast<const float4*>(shard(rank) + begin + i * step);
+        for (int i = 0; i < kBatch; i += 4) {
+          if (index_at(i) < count) vectors[i / 4] = *reinterpret_cast<const uint4*>(shard(rank) + index_at(i));
         }
+        body([&](auto each) {
 #pragma unroll
-        for (int i = 0; i < 4 * kBatch; ++i) {
-          const int index = begin + i / 4 * step + i % 4;
-          if (index < count) body(first + index, __uint_as_float(word_of(bits_as<uint4>(vectors[i / 4]), i % 4)));
-        }
+          for (int i = 0; i < kBatch; ++i) {
+            if (index_at(i) < count) each(first + index_at(i), __uint_as_float(word_of(vectors[i / 4], i % 4)));
+          }
+        });
       }
     }
   }
 
+  template <bool kWhole = false, class Body>
+  __device__ void for_each_logit(Body body) const {
+    for_each_batch<kWhole>([&](auto visit) { visit(body); });
+  }
+
+  template <bool kWhole = false>
   __device__ Survey survey() const {
     Survey sum;
-    for_each_logit([&](int token, float logit) { sum = sum + Survey::of(token, logit); });
+    for_each_batch<kWhole>([&](auto visit) {
+      const float old_top = sum.top.score;
+      visit([&](int token, float logit) {
+        if (logit > sum.top.score) sum.top = {logit, token};
+      });
+      sum.total *= __expf(old_top - sum.top.score);
+      // NaN or +inf makes the total NaN.
+      visit([&](int, float logit) {
+        sum.total += fast_exp2((logit - sum.top.score) * 1.44269504F);
+        sum.bottom = fminf(sum.bottom, logit == -INFINITY ? FLT_MAX : logit);
+      });
+    });
     return block_sum(sum);
   }
 };
@@ -152,12 +172,29 @@ __global__ void __launch_bounds__(kSliceThreads) survey_kernel(const __grid_cons
   if (threadIdx.x == 0) row.scratch.surveys[blockIdx.x] = survey;
 }
 
+// A request's blocks of the cut kernel are a cluster, or one block where the GPU has no clusters.
+__device__ void sync_cutters() {
+#if __CUDA_ARCH__ >= 900
+  cooperative_groups::this_cluster().sync();
+#else
+  __syncthreads();
+#endif
+}
+
+__device__ uint2 read_from_cutter([[maybe_unused]] int block, const unsigned* shared) {
+#if __CUDA_ARCH__ >= 900
+  shared = cooperative_groups::this_cluster().map_shared_rank(shared, block);
+#endif
+  return *reinterpret_cast<const uint2*>(shared);
+}
+
 // The smallest key at which the weights of all keys up to it reach target(their total), by radix selection.
 // Only keys up to cut.last_key count.
 template <class Weight, class Target>
 __device__ unsigned select_key(const Row& row, const Cut& cut, Weight weight, Target target) {
   constexpr int kBins = 2 * kCutThreads;
-  __shared__ unsigned low_words[kBins], carries[kBins];  // Shared memory has no native 64-bit add.
+  // Shared memory has no native 64-bit add.
+  __shared__ __align__(8) unsigned low_words[kBins], carries[kBins];
   __shared__ std::uint64_t warp_totals[32], still_needed;
   __shared__ unsigned chosen_bin;
   unsigned begin = 0, width = UINT32_MAX;  // The keys in [begin, begin + width] remain.
@@ -176,17 +213,23 @@ __device__ unsigned select_key(const Row& row, const Cut& cut, Weight weight, Ta
         atomicAdd(&carries[offset >> bin_shift], 1);
       }
     });
-    __syncthreads();
+    sync_cutters();
 
-    const auto weight_in = [&](int at) { return static_cast<std::uint64_t>(carries[at]) << 32 | low_words[at]; };
-    const std::uint64_t first = weight_in(bin), both = first + weight_in(bin + 1);
+    std::uint64_t first = 0, both = 0;
+#pragma unroll 4
+    for (int block = 0; block < gridDim.x; ++block) {
+      const uint2 low = read_from_cutter(block, low_words + bin), high = read_from_cutter(block, carries + bin);
+      first += std::uint64_t{high.x} << 32 | low.x;
+      both += std::uint64_t{high.y} << 32 | low.y;
+    }
+    both += first;
     std::uint64_t through = both, total = 0;
     for (int distance = 1; distance < 32; distance *= 2) {
       const std::uint64_t earlier = __shfl_up_sync(kAllLanes, through, distance);
       if (threadIdx.x % 32 >= distance) through += earlier;
     }
     if (threadIdx.x % 32 == 31) warp_totals[threadIdx.x / 32] = through;
-    __syncthreads();
+    sync_cutters();
     for (int warp = 0; warp < 32; ++warp) {
       if (warp == threadIdx.x / 32) through += total;
       total += warp_totals[warp];
@@ -210,7 +253,7 @@ __device__ void report_top_logprobs(const Row& row, float top, float log_total) 
   Candidate previous{INFINITY, -1};
   for (int place = 0; place < min(row.request.top_logprobs, row.args.vocabulary); ++place) {
     Candidate best;
-    row.for_each_logit([&](int token, float logit) {
+    row.for_each_logit<true>([&](int token, float logit) {
       if (const Candidate candidate{logit, token}; previous.beats(candidate)) best = best + candidate;
     });
     previous = block_sum(best);
@@ -225,25 +268,29 @@ __global__ void __launch_bounds__(kCutThreads) cut_kernel(const __grid_constant_
   release_next_and_wait();
   if (!row.in_use()) return;
   const SampleRequest& request = row.request;
+  const bool leads = blockIdx.x == 0;
+  if (!leads && (!row.needs_draw() || row.is_greedy())) return;
   Survey survey = block_sum(threadIdx.x < slices ? row.scratch.surveys[threadIdx.x] : Survey{});
-  const float log_total = survey.total > 0 ? logf(survey.total) : NAN;
-  if (threadIdx.x == 0) row.scratch.top = survey.top.score, row.scratch.log_total = log_total;
-  report_top_logprobs(row, survey.top.score, log_total);
+  if (leads) {
+    const float log_total = survey.total > 0 ? logf(survey.total) : NAN;
+    if (threadIdx.x == 0) row.scratch.top = survey.top.score, row.scratch.log_total = log_total;
+    report_top_logprobs(row, survey.top.score, log_total);
+  }
   if (!row.needs_draw()) {
     const int token = request.forced_token >= 0 ? request.forced_token : min(survey.top.token, args.vocabulary - 1);
     if (threadIdx.x == 0) row.report(token, row.logit(token));
     return;
   }
 
-  for (int i = request.first_edit + threadIdx.x; i < request.first_edit + request.edits; i += kCutThreads) {
+  for (int i = request.first_edit + threadIdx.x; leads && i < request.first_edit + request.edits; i += kCutThreads) {
     const LogitEdit edit = row.header.edits[i];
     const float logit = args.unedited[i] = row.logit(edit.token);
     row.logit(edit.token) = (logit > 0 ? logit / edit.repetition : logit * edit.repetition) + edit.bias;
   }
   if (row.is_greedy()) return;
   if (request.edits > 0) {
-    __syncthreads();
-    survey = row.survey();
+    sync_cutters();
+    survey = row.survey<true>();
   }
 
   // Tokens more than 48 nats down share the last key: the noise never reaches that far.
@@ -262,7 +309,7 @@ __global__ void __launch_bounds__(kCutThreads) cut_kernel(const __grid_constant_
         });
   }
   if (request.min_p > 0) cut.last_key = min(cut.last_key, cut.key(cut.top + request.temperature * logf(request.min_p)));
-  if (threadIdx.x == 0) row.scratch.cut = cut;
+  if (leads && threadIdx.x == 0) row.scratch.cut = cut;
 }
 
 __global__ void __launch_bounds__(kSliceThreads) draw_kernel(const __grid_constant__ SampleArgs args) {
@@ -301,11 +348,13 @@ __global__ void __launch_bounds__(kSliceThreads) draw_kernel(const __grid_consta
 
 }  // namespace
 
-void sample(const Launch& launch, const SampleArgs& args) {
+void sample(const Launch& launch, const SampleArgs& args, bool has_clusters) {
   const int to_fill = ceil_div(8 * launch.multiprocessors, args.bucket);
   const int slices = std::min({to_fill, kMaxSlices, ceil_div(args.shard, 4 * kSliceThreads)});
   start(launch, survey_kernel, dim3(slices, args.bucket), kSliceThreads, 0, args);
-  start(launch, cut_kernel, dim3(1, args.bucket), kCutThreads, 0, args, slices);
+  const unsigned spare = has_clusters ? launch.multiprocessors / 2 / args.bucket : 1;
+  const unsigned cutters = std::bit_floor(std::clamp(spare, 1U, kMaxCutters));
+  start_clusters(launch, cut_kernel, dim3(cutters, args.bucket), cutters, kCutThreads, 0, args, slices);
   start(launch, draw_kernel, dim3(slices, args.bucket), kSliceThreads, 0, args);
 }
 

@@ -29,6 +29,6 @@ struct SampleArgs {
   std::int32_t* drawn_tokens;  // [bucket]
 };
 
-void sample(const Launch& launch, const SampleArgs& args);
+void sample(const Launch& launch, const SampleArgs& args, bool has_clusters);
 
 }  // namespace yoke::cuda

@@ -42,13 +42,10 @@ struct alignas(8) Barrier {
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
-  // Once this thread's copy_cached_async() calls have landed.
-  __device__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
-  }
 
   // Only this block's own work is ever awaited, so a wait this long is a fault.
   __device__ void wait(unsigned phase) const {
+#pragma unroll 1
     for (int tries = 0; tries < 1 << 24; ++tries) {
       unsigned done;
       asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
@@ -68,8 +65,8 @@ struct Ring {
   Barrier filled[kSlots], released[kSlots];
 
 #if YOKE_WARPGROUPS
-  __device__ void initialize(int writers, int readers) {
-    for (int slot = 0; slot < kSlots; ++slot) filled[slot].initialize(writers), released[slot].initialize(readers);
+  __device__ void initialize(int readers) {
+    for (int slot = 0; slot < kSlots; ++slot) filled[slot].initialize(1), released[slot].initialize(readers);
   }
   // Waits until the turn's slot is free.
   __device__ Barrier& claim(unsigned turn) {
@@ -102,6 +99,15 @@ __device__ inline void copy_box(void* shared, const CUtensorMap& map, int first,
         "l"(&map), "r"(0), "r"(first), "r"(second), "r"(landed.address())
         : "memory");
   }
+}
+
+__device__ inline void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// True in one lane of the warp, which the compiler then knows.
+__device__ inline bool is_elected() {
+  unsigned elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
 }
 #endif
 

@@ -116,6 +116,9 @@ class Backend {
                            KvCache cache) = 0;
   // Causal attention, scaled by head_dim^-0.5. A token sees its last `window` positions, itself included; 0 is all.
   virtual void attend(Tensor queries, KvCache cache, int window, Tensor output) = 0;
+  // After the last attention only the requests' rows matter. The back end may move them within these tensors, and
+  // leave the others out of the operations that follow.
+  virtual void keep_requested_rows(Tensor attended, Tensor residual) = 0;
   // weights: two parts, gate and up. output = silu(gate) * up.
   virtual void project_gated(const Matrix& weights, Tensor input, Tensor output) = 0;
   // residual += the sum over tensor ranks of the projection and each rank's bias; then the norm.

@@ -49,6 +49,7 @@ void Transformer::forward() {
     const Buffer& next_norm = i + 1 < layers.size() ? layers[i + 1].attention_norm : weights_.final_norm;
     backend_.project_qkv(*layer.qkv, normed_, rotary(layer), queries_, caches_[i]);
     backend_.attend(queries_, caches_[i], config_.windows[shard_.layers.begin + i], attended_);
+    if (weights_.head && i + 1 == layers.size()) backend_.keep_requested_rows(attended_, residual_);
     backend_.project_residual(*layer.output, attended_, norm(layer.ffn_norm));
     backend_.project_gated(*layer.gate_up, normed_, gated_);
     backend_.project_residual(*layer.down, gated_, norm(next_norm));

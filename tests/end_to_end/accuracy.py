@@ -23,7 +23,6 @@ from tokenizers import Tokenizer
 # The jobs have the other cores.
 torch.set_num_threads(1)
 
-PHASES = ("prefill", "decode")
 # (prompt tokens, new tokens). The batch shrinks to one, and long prompts span chunks, pages and every window.
 FEW_REQUESTS = ((150, 6), (33, 20), (1, 12), (16, 3))
 MANY_REQUESTS = (*FEW_REQUESTS, (300, 28), *((2 + i % 7, 2 + i % 15) for i in range(35)))
@@ -39,6 +38,12 @@ class Job:
     all_reduce: str = "nccl"
     cuda_graphs: bool = True
     repeat: bool = False  # Tells a second run of a job from the first.
+    # Scoring a prompt keeps its steps short. Without it they have hundreds of rows, of which few are sampled.
+    long_steps: bool = False
+
+    @property
+    def phases(self):
+        return ("decode",) if self.long_steps else ("prefill", "decode")
 
     def __str__(self):
         changed = (field.name for field in dataclasses.fields(self)[2:] if getattr(self, field.name) != field.default)
@@ -61,14 +66,14 @@ class Error:
         return f"max {self.largest:.1e} mean {self.mean:.1e}"
 
 
-def make_requests(folder, sizes):
+def make_requests(folder, sizes, prompt_logprobs):
     """Real text where there is a tokenizer. Every other request samples, since greedy output soon repeats itself."""
     draw = random.Random(0)
     if (folder / "tokenizer.json").exists():
         tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode((ROOT / "LICENSE").read_text()).ids
     else:
         tokens = draw.choices(range(json.loads((folder / "config.json").read_text())["vocab_size"]), k=2000)
-    common = {"ignore_eos": True, "prompt_logprobs": True, "top_logprobs": 3, "repetition_penalty": 1}
+    common = {"ignore_eos": True, "prompt_logprobs": prompt_logprobs, "top_logprobs": 3, "repetition_penalty": 1}
     requests = []
     for index, (prompt, new) in enumerate(sizes):
         start = draw.randrange(len(tokens) - prompt)
@@ -94,7 +99,7 @@ class Runner:
         if job not in self._futures:
             folder = self.folder(job.model)
             requests = self.scratch / f"{len(self._futures)}.jsonl"
-            requests.write_text(to_json_lines(make_requests(folder, self.sizes)))
+            requests.write_text(to_json_lines(make_requests(folder, self.sizes, not job.long_steps)))
             self._futures[job] = self.pool.submit(self._run, job, folder, requests)
         return self._futures[job]
 
@@ -134,7 +139,7 @@ class Runner:
             "pipeline-parallel-size": job.stages,
             "max-model-len": 512,
             "max-num-seqs": 48,
-            "max-num-batched-tokens": 128,
+            "max-num-batched-tokens": 256 if job.long_steps else 128,
             "kv-cache-tokens": 4096,
             "threads": 1,
         }

@@ -7,7 +7,7 @@ YOKE_SMOLLM2_CUT to a folder made by `checkpoints.py smollm2-cut FOLDER`.
 import dataclasses
 
 import pytest
-from accuracy import LARGE, MANY_REQUESTS, PHASES, Job, started_runner
+from accuracy import LARGE, MANY_REQUESTS, Job, started_runner
 from checkpoints import DENSE, INT4
 
 CUT = "smollm2-cut"
@@ -26,8 +26,19 @@ JOBS = [
     Job("awq-128", 2, dtype="bfloat16"),
     Job("awq-128", 2, stages=2),
     *on_every_path(LARGE),
+    *(Job(model, long_steps=True) for model in (CUT, "qwen2", "qwen3", "awq-128", LARGE)),
+    Job(CUT, 3, all_reduce="peer", long_steps=True),
+    Job("qwen3", 4, stages=2, long_steps=True),
+    Job(LARGE, 2, long_steps=True),
 ]
-REPEATED = [Job(CUT, 4), Job(CUT, 3, all_reduce="peer"), Job(LARGE), Job(LARGE, 2), Job(LARGE, 4, all_reduce="peer")]
+REPEATED = [
+    Job(CUT, 4),
+    Job(CUT, 3, all_reduce="peer"),
+    Job(LARGE),
+    Job(LARGE, long_steps=True),
+    Job(LARGE, 2),
+    Job(LARGE, 4, all_reduce="peer"),
+]
 
 
 def paired(**change):
@@ -46,7 +57,7 @@ def runner(request):
 def test_error_is_at_most_twice_that_of_transformers(runner, job):
     stored = "float16" if job.model in INT4 else DENSE.get(job.model, {}).get("torch_dtype", "bfloat16")
     dtype = stored if job.dtype == "auto" else job.dtype
-    errors = {phase: (runner.error(job, phase), runner.error(job, phase, dtype)) for phase in PHASES}
+    errors = {phase: (runner.error(job, phase), runner.error(job, phase, dtype)) for phase in job.phases}
     print(job, *(f"| {phase} {ours} (transformers {theirs})" for phase, (ours, theirs) in errors.items()))
     for ours, theirs in errors.values():
         assert ours.largest <= 2 * theirs.largest

@@ -1,7 +1,7 @@
 """On the CPU in float32, log-probabilities are those of transformers within 1e-3. `pytest -rP` shows the errors."""
 
 import pytest
-from accuracy import FEW_REQUESTS, PHASES, Job, started_runner
+from accuracy import FEW_REQUESTS, Job, started_runner
 from checkpoints import DENSE, INT4
 from harness import SMOLLM2
 
@@ -18,6 +18,7 @@ JOBS = [
     *(job(model, *mesh) for model in DENSE for mesh in MESHES + ([(4, 1), (4, 2)] if model == "llama3" else [])),
     *(job(model, ranks) for model in INT4 for ranks in (1, 2, 3)),
     job("gptq-v2-act-order-64", 4, 2),
+    *(Job("llama3", *mesh, "float32", long_steps=True) for mesh in ((1, 1), (3, 1), (2, 2))),
     *(job(SMOLLM2, ranks) for ranks in (1, 2, 3, 4)),
     *(
         pytest.param(job(model, ranks), marks=pytest.mark.slow)
@@ -35,7 +36,7 @@ def runner(request):
 
 @pytest.mark.parametrize("case", JOBS, ids=str)
 def test_matches_transformers(runner, case):
-    errors = {phase: runner.error(case, phase) for phase in PHASES}
+    errors = {phase: runner.error(case, phase) for phase in case.phases}
     print(case, *(f"| {phase} {error}" for phase, error in errors.items()))
     assert all(error.largest <= TOLERANCE for error in errors.values())
     assert runner.greedy_regret(case) <= 2 * TOLERANCE

@@ -70,6 +70,39 @@ int check_gated(const Case& c, double input_deviation = 1) {
   });
 }
 
+// A back end may leave part of a norm to the projection after it, whatever the residual's size.
+int check_norm_into_projection(double residual_deviation, int norms) {
+  constexpr int kSize = 256;
+  constexpr float kTinyEpsilon = 1e-12F;
+  Random random(norms);
+  const Weights update = make_weights(random, {kSize}, kSize, {{}}, false);
+  const Weights next = make_weights(random, {kSize, kSize}, kSize, {{}}, false);
+  Table residual = random.table(kMaxRows, kSize, 1);
+  for (double& value : residual.values) value *= residual_deviation;
+  const std::vector<float> norm_weight = random.vector(kSize, 0.25, 1);
+  const Table normed = reference::norm(reference::exact(residual), norm_weight, kTinyEpsilon).value;
+  const Expected expected = reference::gate(reference::product(normed, next));
+  LocalShape shape = default_shape();
+  shape.hidden = shape.ffn = kSize;
+  const std::string name = fmt::format("{} norms of deviation {}", norms, residual_deviation);
+  return failures_on_backends(shape, name, [&](Rig& rig) {
+    const Matrix& first = rig.load(update);
+    const Matrix& second = rig.load(next);
+    const Tensor zeros = rig.activations(kSize);
+    const Tensor out = rig.activations(kSize);
+    const Norm norm = rig.norm(norm_weight, kTinyEpsilon);
+    rig.write(norm.residual, residual);
+    for (const int rows : {1, 2, 4}) {
+      rig.clear(out);
+      rig.step(plan_of_rows(rows), [&] {
+        for (int i = 0; i < norms; ++i) rig.backend().project_residual(first, zeros, norm);
+        rig.backend().project_gated(second, norm.normed, out);
+      });
+      rig.check(out, rows, expected, "output");
+    }
+  });
+}
+
 int check_embed(int vocabulary, int hidden) {
   Random random(hidden);
   const Weights table = make_weights(random, {vocabulary}, hidden, {{}}, false);
@@ -154,6 +187,29 @@ TEST_CASE("project_gated with int4 weights", "[linear][int4]") {
                         {50, 256, {{}, {64}}}};
   int failures = 0;
   for (const Case& c : cases) failures += check_gated(c);
+  CHECK(failures == 0);
+}
+
+// On 132 multiprocessors these take every width of tile, and several tiles or passes in a block.
+TEST_CASE("dense projections as wide as a large model's", "[.wide]") {
+  int failures = 0;
+  for (const int outputs : {7168, 8192, 9216, 10240, 12288, 14336, 18941})
+    failures += check_gated({outputs, 300, {{}}, outputs % 3 == 0});
+  failures += check_residual({14300, 300, {{}}, true});
+  // Long enough to be split.
+  failures += check_residual({130, 25000, {{}}, true}) + check_gated({70, 25000, {{}}, true});
+  CHECK(failures == 0);
+}
+
+TEST_CASE("int4 projections as wide as a large model's", "[.wide]") {
+  CHECK(check_gated({18941, 1152, {{128}}}) + check_residual({4096, 3200, {{32}}, true}) == 0);
+}
+
+TEST_CASE("a norm reaches the next projection from residuals beyond float16", "[linear][dense]") {
+  int failures = 0;
+  for (const double deviation : {0x1p-18, 1.0, 0x1p17}) {
+    for (const int norms : {1, 2, 5}) failures += check_norm_into_projection(deviation, norms);
+  }
   CHECK(failures == 0);
 }
 

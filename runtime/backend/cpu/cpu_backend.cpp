@@ -104,6 +104,7 @@ class CpuBackend final : public Backend {
   void submit(const StepPlan& plan, const std::function<void()>& forward) override {
     plan_ = &plan;
     tokens_.clear();
+    rows_follow_requests_ = false;
     for (const SequenceSpan& sequence : plan.sequences) {
       for (int i = 0; i < sequence.rows; ++i) {
         tokens_.push_back({sequence.context - sequence.rows + i, &plan.pages[sequence.first_page]});
@@ -161,6 +162,19 @@ class CpuBackend final : public Backend {
       attend_heads({rows_of(queries)[row] + offset, run.count, run.kv_head, window > 0 ? std::max(end - window, 0) : 0,
                     end, pages_of(cache, row), rows_of(output)[row] + offset});
     });
+  }
+
+  void keep_requested_rows(Tensor attended, Tensor residual) override {
+    const std::vector<SampleRequest>& requests = plan_->requests;
+    if (std::ssize(requests) >= rows()) return;
+    tokens_.resize(std::max<std::size_t>(requests.size(), 1));
+    for (const Tensor& tensor : {attended, residual}) {
+      const Rows kept{products_, tensor.columns};
+      for (int i = 0; i < std::ssize(requests); ++i)
+        std::copy_n(rows_of(tensor)[requests[i].row], tensor.columns, kept[i]);
+      for (int i = 0; i < std::ssize(requests); ++i) std::copy_n(kept[i], tensor.columns, rows_of(tensor)[i]);
+    }
+    rows_follow_requests_ = true;
   }
 
   void project_gated(const Matrix& weights, Tensor input, Tensor output) override {
@@ -250,7 +264,9 @@ class CpuBackend final : public Backend {
   void sample_batch(const PanelMatrix& head, Rows normed, int first, int count) {
     const SampleRequest* requests = &plan_->requests[first];
     const Rows inputs{sampled_rows_, shape_.hidden};
-    for (int i = 0; i < count; ++i) std::copy_n(normed[requests[i].row], shape_.hidden, inputs[i]);
+    for (int i = 0; i < count; ++i) {
+      std::copy_n(normed[rows_follow_requests_ ? first + i : requests[i].row], shape_.hidden, inputs[i]);
+    }
     const Rows mine{shard_logits_, shard()};
     head.multiply(inputs, count, mine, pool_);
 
@@ -285,6 +301,7 @@ class CpuBackend final : public Backend {
 
   const StepPlan* plan_ = nullptr;  // Valid inside submit().
   std::vector<Token> tokens_;       // [rows]
+  bool rows_follow_requests_ = false;
   std::vector<Sample> samples_;
   std::vector<Sample> previous_samples_;
   std::deque<std::vector<Sample>> uncollected_;

@@ -170,6 +170,7 @@ class CudaBackend final : public Backend {
   void submit(const StepPlan& plan, const std::function<void()>& forward) override {
     const Phase phase(device_, plan.tokens.size() == plan.sequences.size() ? "decode" : "prefill");
     step_ = work_->steps.begin(plan);
+    rows_follow_requests_ = false;
     const auto whole_step = [&] {
       work_->projector.begin_step(step_.zeros);
       forward();
@@ -242,16 +243,29 @@ class CudaBackend final : public Backend {
     if (step_.prefill_tiles > 0) attend_prefill(stream_->launch(), args, step_.tiles, step_.prefill_tiles);
   }
 
+  void keep_requested_rows(Tensor attended, Tensor residual) override {
+    // With more requests there is little to gain, and the scratch might not hold their float32 rows.
+    if (2 * step_.requests > step_.rows) return;
+    step_.rows = std::max(step_.requests, 1);
+    if (step_.requests == 0) return;
+    for (const Tensor& tensor : {attended, residual}) {
+      const Rows rows{tensor.data, step_.rows, tensor.stride() * static_cast<int>(size_of(tensor.dtype)) / 2};
+      const Rows kept{work_->projector.scratch(), rows.count, rows.stride};
+      gather_requested_rows(stream_->launch(), step_.sample_requests, rows, kept);
+      gather_requested_rows(stream_->launch(), nullptr, kept, rows);
+    }
+    rows_follow_requests_ = true;
+  }
+
   void project_gated(const Matrix& weights, Tensor input, Tensor output) override {
     work_->projector.project_gated(on_device(weights), step_rows(input), step_rows(output));
   }
 
   void project_residual(const Matrix& weights, Tensor input, const Norm& norm) override {
     const NormArgs args = norm_args(norm, nullptr, true);
-    const bool alone = mesh_.tensor.size() == 1;
-    if (alone && work_->projector.try_split_norm(on_device(weights), step_rows(input), args)) return;
-    collectives_->reduce_and_normalize(
-        work_->projector.project_update(on_device(weights), step_rows(input), alone, args));
+    if (mesh_.tensor.size() == 1)
+      return work_->projector.project_and_normalize(on_device(weights), step_rows(input), args);
+    collectives_->reduce_and_normalize(work_->projector.project_update(on_device(weights), step_rows(input), args));
   }
 
   void send_to_next_stage(Tensor residual) override {
@@ -263,8 +277,10 @@ class CudaBackend final : public Backend {
     if (step_.requests == 0) return;
     Workspace& work = *work_;
     work.projector.complete_norm();
-    const Rows requested{work.requested_rows.get(), step_.requests, normed.stride()};
-    gather_requested_rows(stream_->launch(), step_.sample_requests, step_rows(normed), requested);
+    const Rows requested{rows_follow_requests_ ? normed.data : work.requested_rows.get(), step_.requests,
+                         normed.stride()};
+    if (!rows_follow_requests_)
+      gather_requested_rows(stream_->launch(), step_.sample_requests, step_rows(normed), requested);
     auto* logits = static_cast<float*>(work.logits.get());
     const std::size_t rank_logits = static_cast<std::size_t>(step_.requests) * work.logit_stride;
     work.projector.project_logits(on_device(head), requested, logits + mesh_.tensor.rank() * rank_logits,
@@ -273,7 +289,8 @@ class CudaBackend final : public Backend {
     cuda::sample(stream_->launch(),
                  {step_.header, step_.sample_requests, step_.requests, logits, work.logit_stride, shard(),
                   work.shape.vocabulary, work.sample_scratch.get(), static_cast<float*>(work.unedited_logits.get()),
-                  static_cast<std::int32_t*>(work.drawn_tokens.get())});
+                  static_cast<std::int32_t*>(work.drawn_tokens.get())},
+                 stream_->features().clusters);
   }
 
   void close() override {
@@ -318,6 +335,7 @@ class CudaBackend final : public Backend {
   std::unique_ptr<UploadPool> uploads_;
   std::map<int, Graph> graphs_;  // By batch bucket.
   StepView step_{};
+  bool rows_follow_requests_ = false;
   bool samples_ = false;  // Whether this stage's forward pass ends in sample().
   bool ended_ = false;
 };

@@ -24,10 +24,6 @@ std::unique_ptr<Blas> start_blas(const Device& device, DType dtype) {
   return blas;
 }
 
-bool one_split_fits(const Weights& weights, int rows) {
-  return sizeof(float) * rows * weights.rows <= kPartialSumBytes;
-}
-
 Rows from_column(Rows rows, int column, bool wide) {
   rows.data = static_cast<std::byte*>(rows.data) + static_cast<std::size_t>(column) * (wide ? 4 : 2);
   return rows;
@@ -63,16 +59,17 @@ Rows Projector::input_for(const WeightBlock& block, Rows input) {
   return gathered;
 }
 
-Projector::Kernel Projector::kernel_for(const Weights& weights, int rows) const {
+Projector::Kernel Projector::kernel_for(const Weights& weights, int rows, Epilogue::Kind kind) const {
   if (rows <= kMaxSkinnyRows) return Kernel::skinny;
-  if (rows > max_batched_rows(weights)) return Kernel::blas;
-  if (stream_.features().warpgroups) return Kernel::batched;
-  if (weights.is_int4()) return one_split_fits(weights, rows) ? Kernel::int4_tiled : Kernel::blas;
+  const bool warpgroups = stream_.features().warpgroups;
+  if (rows > max_batched_rows(weights, warpgroups)) {
+    return warpgroups && !weights.is_int4() && large_pays(stream_.multiprocessors(), weights, rows, kind)
+               ? Kernel::large
+               : Kernel::blas;
+  }
+  if (warpgroups) return weights.is_int4() ? Kernel::int4_batched : Kernel::batched;
+  if (weights.is_int4()) return most_splits(weights, rows, kind) > 0 ? Kernel::int4_tiled : Kernel::blas;
   return rows <= kMaxDenseSkinnyRows ? Kernel::skinny : Kernel::blas;
-}
-
-bool Projector::can_fuse(const DeviceMatrix& matrix, Rows input) const {
-  return matrix.blocks.size() == 1 && kernel_for(matrix.blocks[0].weights, input.count) != Kernel::blas;
 }
 
 Splits Projector::start_block(const WeightBlock& block, Rows input, const Epilogue& epilogue) {
@@ -80,9 +77,11 @@ Splits Projector::start_block(const WeightBlock& block, Rows input, const Epilog
   if (weights.rows == 0) return {};
   const SplitNorm before = open_norm_ && open_norm_->normed.data == input.data ? split_norm_ : SplitNorm{};
   input = input_for(block, input);
-  auto* scratch = static_cast<float*>(partial_sums_.get());
-  const Kernel kernel = kernel_for(weights, input.count);
+  void* scratch = partial_sums_.get();
+  const Kernel kernel = kernel_for(weights, input.count, epilogue.kind);
   if (kernel == Kernel::batched) return project_batched(stream_.launch(), weights, input, epilogue, scratch);
+  if (kernel == Kernel::large) return project_large(stream_.launch(), weights, input, epilogue, scratch);
+  if (kernel == Kernel::int4_batched) return project_int4_batched(stream_.launch(), weights, input, epilogue, scratch);
   if (kernel == Kernel::int4_tiled) return project_int4_tiled(stream_.launch(), weights, input, scratch);
   kernel == Kernel::skinny
       ? project_skinny(stream_.launch(), weights, input, epilogue, before, {})
@@ -91,8 +90,9 @@ Splits Projector::start_block(const WeightBlock& block, Rows input, const Epilog
 }
 
 void Projector::project_block(const WeightBlock& block, Rows input, const Epilogue& epilogue) {
+  const bool gated = epilogue.kind == Epilogue::Kind::gated;
   if (const Splits splits = start_block(block, input, epilogue); splits.count > 0)
-    finish_splits(stream_.launch(), splits, epilogue);
+    finish_splits(stream_.launch(), splits, block.weights.rows / (gated ? 2 : 1), gated, epilogue.output);
 }
 
 void Projector::project_with_blas(const Weights& weights, Rows input, Rows output, bool wide) {
@@ -118,34 +118,39 @@ void Projector::project_blocks(const DeviceMatrix& matrix, Rows input, Epilogue:
   }
 }
 
-Rows Projector::project(const DeviceMatrix& matrix, Rows input, int stride) {
+Splits Projector::project(const DeviceMatrix& matrix, Rows input, int stride, bool may_split) {
   const Rows output{projected_.get(), input.count, stride};
-  project_blocks(matrix, input, Epilogue::Kind::plain, output);
-  return output;
+  if (may_split && matrix.blocks.size() == 1) {
+    const Splits splits = start_block(matrix.blocks[0], input, {Epilogue::Kind::plain, output});
+    if (splits.count > 0) return splits;
+  } else {
+    project_blocks(matrix, input, Epilogue::Kind::plain, output);
+  }
+  return {output, 1};
 }
 
-NormArgs Projector::project_update(const DeviceMatrix& matrix, Rows input, bool stays_local, NormArgs norm) {
-  norm.update = projected_.get();
-  if (stays_local && matrix.blocks.size() == 1) {
-    norm.splits =
-        start_block(matrix.blocks[0], input, {Epilogue::Kind::plain, {norm.update, input.count, norm.normed.stride}});
-    if (norm.splits.count > 0) norm.update = nullptr;
-  } else {
-    project(matrix, input, norm.normed.stride);
-  }
+NormArgs Projector::project_update(const DeviceMatrix& matrix, Rows input, NormArgs norm) {
+  norm.update = project(matrix, input, norm.normed.stride, false).first.data;
   open_norm_.reset();
   return norm;
 }
 
-bool Projector::try_split_norm(const DeviceMatrix& matrix, Rows input, const NormArgs& norm) {
-  if (input.count > kMaxSplitNormRows || matrix.blocks.size() > 1 || stream_.dtype() != DType::bfloat16) return false;
+void Projector::project_and_normalize(const DeviceMatrix& matrix, Rows input, NormArgs norm) {
+  if (input.count <= kMaxSplitNormRows && matrix.blocks.size() == 1 && stream_.dtype() == DType::bfloat16)
+    return open_split_norm(matrix.blocks[0], input, norm);
+  const Splits update = project(matrix, input, norm.normed.stride, true);
+  open_norm_.reset();
+  norm.update = update.first.data;
+  norm.splits = update.count;
+  add_and_normalize(stream_.launch(), norm);
+}
+
+void Projector::open_split_norm(const WeightBlock& block, Rows input, const NormArgs& norm) {
   std::swap(squares_, next_squares_);
   split_norm_ = {squares_, next_squares_, norm.residual, norm.weight, norm.hidden, norm.epsilon};
   open_norm_ = norm;
-  const Rows ordered = input_for(matrix.blocks[0], input);
-  project_skinny(stream_.launch(), matrix.blocks[0].weights, ordered, {Epilogue::Kind::plain, norm.normed}, {},
-                 split_norm_);
-  return true;
+  const Rows ordered = input_for(block, input);
+  project_skinny(stream_.launch(), block.weights, ordered, {Epilogue::Kind::plain, norm.normed}, {}, split_norm_);
 }
 
 void Projector::begin_step(Squares* zeros) {
@@ -159,17 +164,20 @@ void Projector::complete_norm() {
 }
 
 void Projector::project_qkv(const DeviceMatrix& matrix, Rows input, const RopeArgs& rope) {
-  if (can_fuse(matrix, input) && Epilogue::can_rotate(rope) && one_split_fits(matrix.blocks[0].weights, input.count))
+  if (matrix.blocks.size() == 1 && Epilogue::can_rotate(rope) &&
+      kernel_for(matrix.blocks[0].weights, input.count, Epilogue::Kind::rotated) == Kernel::skinny) {
     return project_block(matrix.blocks[0], input, Epilogue::rotated(rope));
-  const Rows projected = project(matrix, input, matrix.outputs);
+  }
+  const Splits projected = project(matrix, input, matrix.outputs, true);
   apply_rope(stream_.launch(), projected, matrix.part_outputs.at(1), matrix.part_outputs.at(2), rope);
 }
 
 void Projector::project_gated(const DeviceMatrix& matrix, Rows input, Rows output) {
-  if (can_fuse(matrix, input))
+  if (matrix.blocks.size() == 1 &&
+      kernel_for(matrix.blocks[0].weights, input.count, Epilogue::Kind::gated) != Kernel::blas)
     return project_block(matrix.blocks[0], input, Epilogue::gated(matrix.blocks[0].weights, output));
-  const Rows projected = project(matrix, input, matrix.outputs);
-  apply_gate(stream_.launch(), projected, matrix.part_outputs.at(1), output);
+  const Splits projected = project(matrix, input, matrix.outputs, true);
+  finish_splits(stream_.launch(), projected, matrix.part_outputs.at(1), true, output);
 }
 
 void Projector::project_logits(const DeviceMatrix& head, Rows input, float* logits, int stride) {

@@ -22,11 +22,11 @@ class Projector {
   // zeros: [2, kMaxSplitNormRows]
   void begin_step(Squares* zeros);
 
-  // Returns the norm with its update, which lasts until the next call. One that stays on this rank may be in splits.
-  NormArgs project_update(const DeviceMatrix& matrix, Rows input, bool stays_local, NormArgs norm);
-  // Where it can, projects into the residual and leaves the norm open: only projections can then read its output,
-  // until complete_norm().
-  bool try_split_norm(const DeviceMatrix& matrix, Rows input, const NormArgs& norm);
+  // Returns the norm with its update, which lasts until the next call.
+  NormArgs project_update(const DeviceMatrix& matrix, Rows input, NormArgs norm);
+  // For an update that needs no sum over ranks. It may leave the norm open: only projections can then read its
+  // output, until complete_norm().
+  void project_and_normalize(const DeviceMatrix& matrix, Rows input, NormArgs norm);
   void complete_norm();
 
   void project_qkv(const DeviceMatrix& matrix, Rows input, const RopeArgs& rope);
@@ -38,13 +38,13 @@ class Projector {
   [[nodiscard]] void* scratch() const { return projected_.get(); }
 
  private:
-  enum class Kernel : std::uint8_t { skinny, batched, int4_tiled, blas };
+  enum class Kernel : std::uint8_t { skinny, batched, large, int4_batched, int4_tiled, blas };
 
-  [[nodiscard]] Kernel kernel_for(const Weights& weights, int rows) const;
-  [[nodiscard]] bool can_fuse(const DeviceMatrix& matrix, Rows input) const;
+  [[nodiscard]] Kernel kernel_for(const Weights& weights, int rows, Epilogue::Kind kind) const;
+  void open_split_norm(const WeightBlock& block, Rows input, const NormArgs& norm);
   Rows input_for(const WeightBlock& block, Rows input);
   void project_blocks(const DeviceMatrix& matrix, Rows input, Epilogue::Kind kind, Rows output);
-  Rows project(const DeviceMatrix& matrix, Rows input, int stride);
+  Splits project(const DeviceMatrix& matrix, Rows input, int stride, bool may_split);
   Splits start_block(const WeightBlock& block, Rows input, const Epilogue& epilogue);
   void project_block(const WeightBlock& block, Rows input, const Epilogue& epilogue);
   void project_with_blas(const Weights& weights, Rows input, Rows output, bool wide);

@@ -16,6 +16,7 @@ class Stream {
 
   void set_dtype(DType dtype) { dtype_ = dtype; }
   [[nodiscard]] DType dtype() const { return dtype_; }
+  [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
   [[nodiscard]] Features features() const { return features_; }
 
   // For the next of our own kernels.
