@@ -43,7 +43,7 @@ struct Half {
 #if YOKE_WARPGROUPS
   __device__ void start_scores(QueryTile queries, int first_row, TokenTile keys) {
     begin_products();
-    multiply_by_transposed<T>(scores, queries.operand(first_row, 0), keys.operand(0, 0), false);
+    multiply_by_transposed<T, false>(scores, queries.operand(first_row, 0), keys.operand(0, 0));
 #pragma unroll
     for (int k = 16; k < kDim; k += 16)
       multiply_by_transposed<T>(scores, queries.operand(first_row, k), keys.operand(0, k));

@@ -140,6 +140,8 @@ __device__ __forceinline__ void multiply_panels(const Work& work, Shared& shared
     if (kFeeds && warp == 0) feeder.refill();
   };
   int previous = -1;
+#pragma unroll
+  for (int band = 0; band < kBands; ++band) pin(sums[band]);
 #pragma unroll 1
   for (int panel = 0; panel < panels; ++panel, at.advance(work)) {
     const std::uint64_t weights = describe_operand(at.memory(work, shared), 0, 1024);
@@ -149,8 +151,7 @@ __device__ __forceinline__ void multiply_panels(const Work& work, Shared& shared
 #pragma unroll
     for (int i = 0; i < kPanel / 16 * kBands; ++i) {
       const int band = i % kBands, vector = i / kBands * 2;
-      multiply_by_transposed<T>(sums[band], inputs + 2 * band * kBandRows * 8 + vector, weights + vector,
-                                panel > 0 || vector > 0);
+      multiply_by_transposed<T>(sums[band], inputs + 2 * band * kBandRows * 8 + vector, weights + vector);
     }
     close_product_batch();
     finish_product_batches<1>();
@@ -216,7 +217,7 @@ __device__ void multiply_tiles(const Work& work, Shared& shared, Feeder& feeder,
   Cursor at;
 #pragma unroll 1
   for (Tile tile(work); tile.exists(work); tile = tile.next(work)) {
-    float4 sums[kBands][kCount];
+    float4 sums[kBands][kCount] = {};
     multiply_panels<T, kFeeds>(work, shared, feeder, at, tile.end_panel - tile.panel, warp, sums);
     if (work.bias != nullptr && tile.split == 0) add_bias<T>(work, tile, sums);
     const auto store = [&]<class Element, int kResults>(Element, std::integral_constant<int, kResults>, auto result) {

@@ -92,32 +92,30 @@ __device__ inline void pin(float4 (&sums)[kCount]) {
 #define YOKE_NAMES_192 YOKE_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
 #define YOKE_NAMES_208 YOKE_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
 #define YOKE_NAMES_224 YOKE_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
-#define YOKE_PRODUCT(opening, shape, operands, ...)                                                               \
-  if constexpr (kIsHalf<T>) {                                                                                     \
-    asm volatile("{" opening "wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands "}" : __VA_ARGS__);   \
-  } else {                                                                                                        \
-    asm volatile("{" opening "wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " operands "}" : __VA_ARGS__); \
+#define YOKE_PRODUCT(shape, operands, ...)                                                        \
+  if constexpr (kIsHalf<T>) {                                                                     \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands : __VA_ARGS__);   \
+  } else {                                                                                        \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " operands : __VA_ARGS__); \
   }
 
 // c[64, 8 * kCount] (+)= a[64, 16] * b[8 * kCount, 16]^T. Warp w holds rows 16w and up, as kCount results of mma().
-template <class T, int kCount>
-__device__ inline void multiply_by_transposed(float4 (&c)[kCount], std::uint64_t a, std::uint64_t b,
-                                              bool accumulate = true) {
-#define YOKE_WIDTH(n, a_and_b, flag)                                                \
-  if constexpr (8 * kCount == n) {                                                  \
-    YOKE_PRODUCT(".reg .pred p; setp.ne.b32 p, " flag ", 0;", "m64n" #n "k16",      \
-                 "{" YOKE_NAMES_##n "}, " a_and_b ", p, 1, 1, 0, 0;", YOKE_SUMS_##n \
-                 : "l"(a), "l"(b), "r"(int{accumulate}))                            \
+template <class T, bool kAccumulate = true, int kCount>
+__device__ inline void multiply_by_transposed(float4 (&c)[kCount], std::uint64_t a, std::uint64_t b) {
+#define YOKE_WIDTH(n, last_operands)                                                                    \
+  if constexpr (8 * kCount == n) {                                                                      \
+    YOKE_PRODUCT("m64n" #n "k16", "{" YOKE_NAMES_##n "}, " last_operands ", 1, 1, 0, 0;", YOKE_SUMS_##n \
+                 : "l"(a), "l"(b), "n"(int{kAccumulate}))                                               \
   } else
-  YOKE_WIDTH(32, "%16, %17", "%18")
-  YOKE_WIDTH(64, "%32, %33", "%34")
-  YOKE_WIDTH(96, "%48, %49", "%50")
-  YOKE_WIDTH(112, "%56, %57", "%58")
-  YOKE_WIDTH(128, "%64, %65", "%66")
-  YOKE_WIDTH(144, "%72, %73", "%74")
-  YOKE_WIDTH(160, "%80, %81", "%82")
-  YOKE_WIDTH(192, "%96, %97", "%98")
-  YOKE_WIDTH(224, "%112, %113", "%114")
+  YOKE_WIDTH(32, "%16, %17, %18")
+  YOKE_WIDTH(64, "%32, %33, %34")
+  YOKE_WIDTH(96, "%48, %49, %50")
+  YOKE_WIDTH(112, "%56, %57, %58")
+  YOKE_WIDTH(128, "%64, %65, %66")
+  YOKE_WIDTH(144, "%72, %73, %74")
+  YOKE_WIDTH(160, "%80, %81, %82")
+  YOKE_WIDTH(192, "%96, %97, %98")
+  YOKE_WIDTH(224, "%112, %113, %114")
   static_assert(kCount < 0, "no such width");
 #undef YOKE_WIDTH
 }
@@ -125,10 +123,10 @@ __device__ inline void multiply_by_transposed(float4 (&c)[kCount], std::uint64_t
 // The same, with `a` in registers as for mma().
 template <class T, int kCount>
 __device__ inline void multiply_by_transposed(float4 (&c)[kCount], uint4 a, std::uint64_t b) {
-#define YOKE_WIDTH(n, a_and_b)                                                                        \
-  if constexpr (8 * kCount == n) {                                                                    \
-    YOKE_PRODUCT("", "m64n" #n "k16", "{" YOKE_NAMES_##n "}, " a_and_b ", 1, 1, 1, 0;", YOKE_SUMS_##n \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))                                    \
+#define YOKE_WIDTH(n, a_and_b)                                                                    \
+  if constexpr (8 * kCount == n) {                                                                \
+    YOKE_PRODUCT("m64n" #n "k16", "{" YOKE_NAMES_##n "}, " a_and_b ", 1, 1, 1, 0;", YOKE_SUMS_##n \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))                                \
   } else
   YOKE_WIDTH(16, "{%8,%9,%10,%11}, %12")
   YOKE_WIDTH(32, "{%16,%17,%18,%19}, %20")
@@ -141,7 +139,7 @@ __device__ inline void multiply_by_transposed(float4 (&c)[kCount], uint4 a, std:
 // c[64, 64] += a[64, 16] * b[16, 64], with `a` in registers as for mma().
 template <class T>
 __device__ inline void multiply(float4 (&c)[8], uint4 a, std::uint64_t b) {
-  YOKE_PRODUCT("", "m64n64k16", "{" YOKE_NAMES_64 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;", YOKE_SUMS_64
+  YOKE_PRODUCT("m64n64k16", "{" YOKE_NAMES_64 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;", YOKE_SUMS_64
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
 }
 
