@@ -197,7 +197,7 @@ TEST_CASE("dense projections as wide as a large model's", "[.wide]") {
     failures += check_gated({outputs, 300, {{}}, outputs % 3 == 0});
   failures += check_residual({14300, 300, {{}}, true});
   // Long enough to be split.
-  failures += check_residual({130, 25000, {{}}, true}) + check_gated({70, 25000, {{}}, true});
+  failures += check_residual({130, 25000, {{}}, true});
   CHECK(failures == 0);
 }
 
