@@ -89,6 +89,9 @@ LoadedModel load_model(Job& job, const EngineOptions& options, const std::filesy
   // Loading goes on in the background, and after an error only until the job aborts the back end.
   const auto checkpoint = options.random_weights ? nullptr : std::make_shared<Checkpoint>(folder, info.config);
   job.keep(checkpoint);
+  if (checkpoint && job.rank() == 0) {
+    for (const std::string& warning : checkpoint->warnings()) log::warning("{}", warning);
+  }
   info.identity = checkpoint ? checkpoint->identity() : config_identity(info.config);
 
   Backend& backend = job.start_backend(facts_of(options, info));

@@ -7,7 +7,6 @@
 
 #include "kernels/noise.h"
 #include "runtime/base/error.h"
-#include "runtime/base/log.h"
 #include "runtime/model/int4.h"
 #include "runtime/model/tensor_table.h"
 
@@ -64,10 +63,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, const ModelConfig& c
       if (spec.present_in(config)) check(config, spec, layer);
     }
   }
-  if (find(module_name(kAttentionNorm, config.layers) + ".weight") != nullptr) {
-    log::info("the checkpoint has more layers than config.json's {}: as in transformers, the rest go unused",
-              config.layers);
-  }
+  note_unused_tensors(config);
   check(config, kFinalNorm, kNoLayer);
   if (!config.tied_embeddings || find(weight_name(kHead)) != nullptr) check(config, kHead, kNoLayer);
 }
@@ -107,7 +103,20 @@ void Checkpoint::tie_head() {
   if (sample_of(embedding, tensors_.size()) == sample_of(*head, tensors_.size())) {
     tensors_.erase(weight_name(kHead));
   } else {
-    log::info("config.json ties lm_head to the embedding, but the checkpoint's differs: using the checkpoint's");
+    warnings_.emplace_back(
+        "config.json ties lm_head to the embedding, but the checkpoint's differs: using the checkpoint's");
+  }
+}
+
+void Checkpoint::note_unused_tensors(const ModelConfig& config) {
+  if (find(module_name(kAttentionNorm, config.layers) + ".weight") != nullptr) {
+    warnings_.push_back(fmt::format(
+        "the checkpoint has more layers than config.json's {}: as in transformers, the rest go unused", config.layers));
+  }
+  for (const TensorSpec& spec : kLayerTensors) {
+    const std::string name = module_name(spec, 0) + ".weight";
+    if (spec.present_in(config) || find(name) == nullptr) continue;
+    warnings_.push_back(fmt::format("the checkpoint has {}, which a {} model leaves unused", name, config.family));
   }
 }
 

@@ -23,6 +23,9 @@ class Checkpoint {
   // depend on paths or file times, so copies on different hosts agree.
   [[nodiscard]] std::string identity() const;
 
+  // Where the files and the config disagree, in ways that transformers also only warns of.
+  [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
+
   // Null if there is no such tensor. A head that is tied to the embedding counts as absent.
   [[nodiscard]] const StoredTensor* find(const std::string& name) const;
   // Throws InputError if there is no such tensor.
@@ -30,6 +33,7 @@ class Checkpoint {
 
  private:
   void tie_head();
+  void note_unused_tensors(const ModelConfig& config);
   void check(const ModelConfig& config, const TensorSpec& spec, int layer) const;
   void check_int4(const Quantization& quantization, const std::string& module, int outputs, int inputs) const;
   void check_shape(const std::string& name, bool integers, const std::vector<std::int64_t>& shape) const;
@@ -38,6 +42,7 @@ class Checkpoint {
   std::filesystem::path folder_;
   std::string config_identity_;
   std::map<std::string, StoredTensor> tensors_;
+  std::vector<std::string> warnings_;
 };
 
 // Stands in for Checkpoint::identity() under random weights.

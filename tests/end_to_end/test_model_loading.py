@@ -37,11 +37,19 @@ def test_a_damaged_shard_is_named_once_with_status_2(folder, damage, words):
     assert not result.stdout
 
 
-def test_layers_that_the_config_leaves_out_are_mentioned(folder):
-    config = json.loads((folder / "config.json").read_text())
-    write_config(folder, config | {"num_hidden_layers": 3, "layer_types": config["layer_types"][:3]})
-    result = run_yoke("generate", "--model", folder, "--input", "-", stdin=json.dumps(REQUEST))
-    assert "more layers than config.json's 3" in result.stderr
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("qwen2", {"num_hidden_layers": 3, "layer_types": None}, "more layers than config.json's 3"),
+        ("qwen2", {"tie_word_embeddings": True}, "ties lm_head"),
+        ("qwen3", {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}, "q_norm.weight, which a llama model"),
+    ],
+)
+def test_weights_that_the_config_leaves_out_get_one_warning(tmp_path, name, changes, words):
+    folder = write_checkpoint(name, tmp_path)
+    write_config(folder, json.loads((folder / "config.json").read_text()) | changes)
+    flags = ["--model", folder, "--input", "-", "--log-level", "warning"]
+    assert run_yoke("generate", *flags, stdin=json.dumps(REQUEST), ranks=2).stderr.count(words) == 1
 
 
 def test_every_end_token_stops_a_sequence(folder):
