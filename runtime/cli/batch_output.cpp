@@ -31,6 +31,16 @@ void refuse_if_input(const fs::path& written, const GenerateOptions& options) {
   }
 }
 
+// Empty only at the end, so this is for input that has one.
+std::optional<Line> next_line(LineReader& file, Progress& progress) {
+  while (!file.exhausted()) {
+    progress.throw_if_failed();
+    progress.advance();
+    if (auto line = file.next()) return line;
+  }
+  return std::nullopt;
+}
+
 // Makes the reason that `check` throws into a refusal to resume.
 template <class Check>
 void check_resumable(const fs::path& output, const Check& check) {
@@ -103,10 +113,9 @@ void BatchOutput::open_locked(int flags, std::chrono::seconds patience) {
 
 void BatchOutput::survey(LineReader& input, Progress& progress) {
   StableDigest digest;
-  while (const auto line = input.next()) {
+  while (const auto line = next_line(input, progress)) {
     digest.add(line->text);
     ++input_lines_;
-    progress.advance();
   }
   input_digest_ = digest.hex();
   input.rewind();
@@ -126,7 +135,7 @@ void BatchOutput::skip_finished(LineReader& input, Progress& progress) {
   for (std::string text; std::getline(records, text) && !records.eof();) {
     const Json record = parse_json(text, fmt::format("{}:{}", path_.string(), resumed_.records + 1), text.size());
     const Json* id = find_member(record, "id");
-    const auto line = input.next();
+    const auto line = next_line(input, progress);
     if (!line || id == nullptr || dump_json(*id) != record_id(*line, resumed_.records)) {
       throw InputError(fmt::format("its line {} does not answer the input's next request", resumed_.records + 1));
     }
@@ -134,7 +143,6 @@ void BatchOutput::skip_finished(LineReader& input, Progress& progress) {
     resumed_.errors += record.contains("error") ? 1 : 0;
     kept_context_.add(record);
     kept_bytes_ += std::ssize(text) + 1;
-    progress.advance();
   }
   if (records.bad()) throw InputError(errno_text());
 }

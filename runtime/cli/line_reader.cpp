@@ -33,15 +33,22 @@ LineReader::LineReader(std::string text, std::size_t max_line_bytes)
     : max_line_bytes_(max_line_bytes), buffer_(std::move(text)) {}
 
 std::optional<Line> LineReader::next() {
-  while (!exhausted_) {
-    if (position_ == buffer_.size() && !refill()) return exhausted_ ? end_line() : std::nullopt;
+  // An endless line, or endless blank ones, must not keep the caller from its signals and its other work.
+  constexpr int kMostRefills = 32;
+  for (int refills = 0; !exhausted_;) {
+    if (position_ == buffer_.size() && (++refills > kMostRefills || !refill())) {
+      return exhausted_ ? end_line() : std::nullopt;
+    }
     if (std::exchange(after_cr_, false) && buffer_[position_] == '\n') {
       ++position_;
       continue;
     }
     const std::string_view rest = std::string_view(buffer_).substr(position_);
     const std::size_t size = std::ranges::find_if(rest, [](char c) { return c == '\n' || c == '\r'; }) - rest.begin();
-    line_.too_long = line_.too_long || line_.text.size() + size > max_line_bytes_;
+    if (!line_.too_long && line_.text.size() + size > max_line_bytes_) {
+      line_ = {"", line_.number, true};
+      return line_;
+    }
     if (!line_.too_long) line_.text += rest.substr(0, size);
     position_ += size;
     if (size == rest.size()) continue;
@@ -86,8 +93,7 @@ std::optional<Line> LineReader::end_line() {
   Line line = std::exchange(line_, {"", line_.number + 1, false});
   // On any line, since files get joined with cat.
   if (line.text.starts_with(kBom)) line.text.erase(0, kBom.size());
-  if (line.too_long) line.text.clear();
-  if (!line.too_long && line.text.find_first_not_of(" \t") == std::string::npos) return std::nullopt;
+  if (line.too_long || line.text.find_first_not_of(" \t") == std::string::npos) return std::nullopt;
   return line;
 }
 

@@ -24,7 +24,8 @@ class LineReader {
   static LineReader open(const std::filesystem::path& file);
   explicit LineReader(std::string text, std::size_t max_line_bytes = kMaxLineBytes);
 
-  // Empty at the end, and while a pipe has no whole line ready: it does not wait for a slow writer.
+  // Empty at the end, and whenever a line would take long: a pipe has none ready, or much input has gone by without
+  // one. A line that is too long comes as soon as it passes the limit, and its rest is skipped.
   std::optional<Line> next();
   [[nodiscard]] bool exhausted() const { return exhausted_; }
 
