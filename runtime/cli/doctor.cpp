@@ -196,7 +196,9 @@ int run_doctor(Job& job, const Settings& settings) {
   Report report(job, settings.json);
   check_shared_memory(report.table_of_ranks(describe_software(job)), report);
   const std::string advice = cuda_libraries().driver_version > 0 ? kNcclAdvice : kMpiAdvice;
-  with_advice(report, advice, [&] { job.start_backend(); });
+  with_advice(report, advice, [&] {
+    job.start_backend({{"rounds", settings.rounds ? std::to_string(*settings.rounds) : "default"}});
+  });
   const std::vector<Json> devices = report.table_of_ranks(describe_device(job));
   if (job.size() == 1) {
     report.advise("All checks passed. With one rank there is no all-reduce to check: try `yokerun yoke doctor`.");

@@ -3,10 +3,18 @@
 #include <vector>
 
 #include "runtime/cli/commands.h"
+#include "runtime/cli/help.h"
 
 namespace {
 
+// Each command has its own sequence of collectives, so this must come before the first.
+void require_one_command(yoke::Job& job, const yoke::Settings& settings) {
+  const std::string command(settings.reply.empty() ? name_of(settings.command) : "--help or --version");
+  require_agreement(job.mesh().world, job.host(job.rank()), {yoke::Fact{"command", command}});
+}
+
 int run_command(yoke::Job& job, const yoke::Settings& settings) {
+  require_one_command(job, settings);
   if (!settings.reply.empty()) {
     if (job.rank() == 0) yoke::print_result(settings.reply);
     return 0;
