@@ -6,7 +6,7 @@
 
 namespace yoke {
 
-HardExit::HardExit() : thread_([this] { count_down(); }) {}
+HardExit::HardExit(std::optional<Sentinel> sentinel) : sentinel_(sentinel), thread_([this] { count_down(); }) {}
 
 HardExit::~HardExit() {
   {
@@ -22,6 +22,15 @@ void HardExit::arm(std::chrono::duration<double> delay, int status, std::string 
   remaining_ = delay;
   status_ = status;
   error_ = std::move(error);
+}
+
+void HardExit::forbid_long_stops(const std::string& rank) const {
+  if (sentinel_)
+    sentinel_->watch(rank.empty() ? "" : rank + " was stopped for longer than step_timeout, and is killed");
+}
+
+void HardExit::allow_long_stops() const {
+  if (sentinel_) sentinel_->stand_down();
 }
 
 void HardExit::count_down() {

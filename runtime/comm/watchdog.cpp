@@ -76,6 +76,7 @@ Watchdog::Watchdog(const Communicator* world, Seconds timeout, HardExit* hard_ex
     views_.push_back({.host = host_name()});
   }
   for (const RankView& view : views_) hosts_.push_back(view.host);
+  if (hard_exit_ != nullptr) hard_exit_->allow_long_stops();
   thread_ = std::thread([this] { watch(); });
 }
 
@@ -225,7 +226,9 @@ void Watchdog::report_self() {
                   .last = leaving_};
   if (stop_signal_ == 0 || beat.phase != Phase::idle || beat.step != views_[rank_].beat.step)
     stop_ignored_since_ = now_;
+  const bool falls_silent = beat.last && !views_[rank_].beat.last;
   note(rank_, beat);
+  if (falls_silent && hard_exit_ != nullptr) hard_exit_->forbid_long_stops(describe_rank(rank_, views_[rank_]));
   for (Peer& peer : peers_) {
     if (peer.told_last || !(beat.last || peer.beats_out.empty())) continue;
     peer.beats_out.post(ByteWriter().value(beat).take());
@@ -280,6 +283,7 @@ void Watchdog::adopt(const Verdict& verdict, bool speak) {
   if (failed_) return;
   if (hard_exit_ != nullptr) {
     hard_exit_->arm(kExitAfterVerdict, verdict.status, "");
+    hard_exit_->forbid_long_stops("");
     if (speak) log::error("{}", verdict.message);
   }
   verdict_ = verdict;

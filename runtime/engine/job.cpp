@@ -171,8 +171,9 @@ void Job::tear_down() {
 
   if (job.process != nullptr) {
     job.process->arm(
-        job.options.step_timeout, 1,
-        fmt::format("rank {} on {}: MPI_Finalize did not return within step_timeout", rank(), host(rank())));
+        job.options.step_timeout + std::chrono::duration<double>(kWaitForSentinel), 1,
+        fmt::format("MPI_Finalize did not return within step_timeout: some rank is lost or stuck (seen from {})",
+                    host(rank())));
   }
   for (const auto& split : job.splits) split->free();
   job.world->free();

@@ -56,9 +56,9 @@ std::unique_ptr<Communicator> start_mpi(const Launch& launch, const JobOptions& 
 
   const auto limit = options.step_timeout + kMpiStartAllowance;
   hard_exit.arm(limit, 1,
-                fmt::format("rank {} on {}: MPI did not start within {:g} s. A rank may have failed to launch, or the "
+                fmt::format("MPI did not start within {:g} s (seen from {}). A rank may have failed to launch, or the "
                             "hosts cannot reach each other (set --iface)",
-                            launch.rank, host_name(), limit.count()));
+                            limit.count(), host_name()));
   int threading = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &threading), "MPI_Init_thread");
   if (threading < MPI_THREAD_MULTIPLE) throw RunError("this MPI lacks MPI_THREAD_MULTIPLE, which the heartbeat needs");
@@ -96,12 +96,15 @@ int run_job(const std::function<JobOptions()>& configure, const std::function<in
   const Launch launch = read_launch([](const char* name) { return std::getenv(name); });
   log::configure(options.log_level, launch.rank);
 
-  HardExit hard_exit;
+  std::optional<HardExit> hard_exit;
   std::optional<Job> job;
   try {
-    auto world = start_mpi(launch, options, hard_exit);
+    // A lone rank that is stopped is a whole job that is suspended.
+    hard_exit.emplace(launch.size == 1 ? std::nullopt : std::optional(Sentinel(options.step_timeout)));
+    hard_exit->forbid_long_stops(describe_rank(launch.rank, {.host = host_name()}));
+    auto world = start_mpi(launch, options, *hard_exit);
     catch_stop_signals();
-    job.emplace(std::move(world), options, &hard_exit);
+    job.emplace(std::move(world), options, &*hard_exit);
   } catch (...) {
     log::error("rank {} on {}: {}", launch.rank, host_name(), to_complaint(std::current_exception()).text);
     exit_now(1);

@@ -14,6 +14,7 @@ from harness import (
     BUILD,
     YOKE,
     device_flags,
+    from_json_lines,
     launch_prefix,
     run,
     run_yoke,
@@ -45,8 +46,8 @@ def with_fault(fault, line):
     return ["env", *(f"{name}={value}" for name, value in variables.items())]
 
 
-def strike(model, folder, fault, victim, phase, device="cpu", ranks=2, wrapper=()):
-    """Runs a job whose `victim` meets `fault` on entering `phase`. Returns its status and its only error line."""
+def strike(model, folder, fault, victim, phase, device="cpu", ranks=2, wrapper=(), line=None):
+    """Runs a job whose `victim` meets `fault` on entering `phase`, or at `line`. Returns its status and only error."""
     # Starting CUDA and NCCL takes seconds in which no progress is reported.
     step_timeout = 60 if fault == "kill" else 2 if device == "cpu" else 10
     (folder / "in.jsonl").write_text(REQUEST)
@@ -56,7 +57,7 @@ def strike(model, folder, fault, victim, phase, device="cpu", ranks=2, wrapper=(
     flags = ["--model", model, "--random-weights", "--log-level", "debug", "--step-timeout", step_timeout]
     flags += ["--threads", 1, "--max-num-seqs", 2]
     commands = [[YOKE, *work, *flags, *device_flags(ranks, device)] for _ in range(ranks)]
-    commands[victim][:0] = [*wrapper, *with_fault(fault, f"phase: {phase}")]
+    commands[victim][:0] = [*wrapper, *with_fault(fault, line or f"phase: {phase}")]
     command = each_rank_its_own(commands, "--mca", "btl_vader_backing_directory", shared_memory)
     nccl_files = {name for name in os.listdir("/dev/shm") if name.startswith("nccl")}
 
@@ -84,6 +85,25 @@ def assert_blames(ending, victim, phase):
 @pytest.mark.parametrize("fault", ["kill", "stop"])
 def test_fault_matrix(tiny_shape, tmp_path, device, fault, victim, phase):
     assert_blames(strike(tiny_shape, tmp_path, fault, victim, phase, device), victim, phase)
+
+
+@pytest.mark.parametrize(
+    ("victim", "phase", "line"),
+    [(1, "start-up", "(start)"), (0, "teardown", "teardown: MPI_Finalize"), (1, "teardown", "(exit)")],
+)
+def test_a_rank_that_is_stopped_outside_the_heartbeat_is_named(tiny_shape, tmp_path, victim, phase, line):
+    assert_blames(strike(tiny_shape, tmp_path, "stop", victim, phase, line=line), victim, phase)
+
+
+def test_ctrl_z_outside_the_heartbeat_only_suspends_the_job(tmp_path):
+    log = tmp_path / "stderr"
+    rank = [*with_fault("stop", "(exit)"), YOKE, "doctor", "--device", "cpu", "--rounds", 1, "--step-timeout", 2]
+    with log.open("w") as stderr, started([*launch_prefix(2, "yokerun"), *rank], stderr=stderr) as job:
+        wait_until(lambda: log.read_text().count("fault strikes") == 2, "both ranks to be held at their exit", 20)
+        os.killpg(job.pid, signal.SIGTSTP)
+        time.sleep(3.5)
+        os.killpg(job.pid, signal.SIGCONT)
+        assert job.wait(10) == 0, log.read_text()
 
 
 @pytest.mark.parametrize(("fault", "victim"), [("kill", 0), ("hang", 2)])
@@ -171,6 +191,25 @@ def test_ranks_that_differ_print_a_table(tiny_shape, tmp_path):
     assert [row[-1] for row in table[1:]] == ["auto", "float32"]
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "column"),
+    [
+        ("generate --input -", "plan", ["command", "generate", "plan"]),
+        ("doctor", "generate --input -", ["command", "doctor", "generate"]),
+        ("plan", "plan --help", ["command", "plan", "--version"]),
+        ("doctor", "doctor --rounds 3", ["rounds", "default", "3"]),
+    ],
+)
+def test_ranks_with_different_commands_say_so_once(tiny_shape, first, second, column):
+    def command(words):
+        model = [] if words.startswith("doctor") else ["--model", tiny_shape, "--random-weights"]
+        return [YOKE, *words.split(), *model, "--device", "cpu"]
+
+    stderr = run(each_rank_its_own([command(first), command(second)]), status=2, timeout=15).stderr
+    assert errors(stderr) == ["the ranks differ in what must be the same on all:"]
+    assert [row.split()[-1] for row in stderr.split("on all:\n")[1].splitlines()[:3]] == column
+
+
 def test_a_model_that_cannot_fit_says_what_helps(tiny_shape):
     error, _ = start_up_error(*[["--model", tiny_shape, "--gpu-memory-utilization", 1e-6]] * 2)
     assert error.startswith("the model does not fit: rank ")
@@ -198,3 +237,21 @@ def test_sigterm_ends_a_job_whose_output_nobody_reads(tiny_shape, tmp_path):
         job.terminate()
         assert job.wait(15) == 143
         assert errors(job.stderr.read()) == ["stopped by a signal, after waiting 1 s for a reader or client"]
+
+
+@pytest.mark.parametrize(("source", "refusals"), [("cat /dev/zero", 1), ("yes ''", 0)])
+def test_endless_input_without_a_request_does_not_delay_sigterm(tiny_shape, tmp_path, source, refusals):
+    log = tmp_path / "stderr"
+    command = yoke_command("generate", "--model", tiny_shape, "--random-weights", "--input", "-")
+    with (
+        log.open("w") as stderr,
+        started(["sh", "-c", source]) as writer,
+        started(command, stdin=writer.stdout, stderr=stderr) as job,
+    ):
+        wait_until(lambda: "the seed is" in log.read_text(), "the job's start", 20)
+        wait_until(lambda: log.read_text().count("longer than the limit") == refusals, "the refusal", 20)
+        time.sleep(0.3)
+        job.terminate()
+        assert job.wait(10) == 143
+        assert [record["line"] for record in from_json_lines(job.stdout.read())] == [1] * refusals
+    assert "reader or client" not in log.read_text()

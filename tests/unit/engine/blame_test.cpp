@@ -59,6 +59,14 @@ TEST_CASE_METHOD(Scene, "A stalled all-reduce check names the ranks and the like
   CHECK_THAT(message(), HAS_TEXT("rank 2 on c") && HAS_TEXT("IOMMU") && HAS_TEXT("interface") && HAS_TEXT("/dev/shm"));
 }
 
+TEST_CASE_METHOD(Scene, "After the last beats a stall names no rank, and leaves time for a sentinel to name one") {
+  stall();
+  for (RankView& rank : ranks) rank.beat.last = true;
+  CHECK(message() == "well");
+  for (RankView& rank : ranks) rank.advanced_at -= kWaitForSentinel;
+  CHECK(message().starts_with("a rank was lost at the very end"));
+}
+
 TEST_CASE_METHOD(Scene, "A short silence is unhealthy, and a death only once the launcher reacts") {
   ranks[0].heard_at = 97;
   CHECK_FALSE(looks_healthy(seen()));
