@@ -68,15 +68,18 @@ void relay_our_signals(CommandLine& line) {
   line.environment["PRTE_MCA_" + name] = signals;
 }
 
-// The starts of lines after which a job on several hosts can only end. mpirun gives no other sign of that.
-Words failure_marks(const CommandLine& line, const Cluster& cluster) {
-  if (cluster.is_local) return {};
-  Words marks{"-----\nMPI_ABORT was invoked on rank "};
+FailureSigns failure_signs(const CommandLine& line, const Cluster& cluster) {
   const auto runs_yoke = [](const Context& context) {
     return context.program.empty() || std::filesystem::path(context.program[0]).filename() == "yoke";
   };
-  if (std::ranges::all_of(line.contexts, runs_yoke)) marks.emplace_back("\nyoke: error: rank ");
-  return marks;
+  FailureSigns signs{.yoke_status = std::ranges::all_of(line.contexts, runs_yoke)};
+  if (cluster.is_local) return signs;
+  // The starts of lines after which a job on several hosts can only end. mpirun gives no other sign of that.
+  signs.marks = {"-----\nMPI_ABORT was invoked on rank "};
+  if (signs.yoke_status) {
+    for (const std::string start : {"rank ", "a rank ", "MPI"}) signs.marks.push_back("\nyoke: error: " + start);
+  }
+  return signs;
 }
 
 void warn_of_idle_hosts(const CommandLine& line, const Cluster& cluster) {
@@ -139,7 +142,7 @@ int launch(const Words& arguments) {
 
   const Invocation mpirun(line);
   if (!line.dry_run) {
-    return supervisor.run_job(mpirun, has_agent ? kStopSignal : SIGUSR1, line.grace, failure_marks(line, cluster));
+    return supervisor.run_job(mpirun, has_agent ? kStopSignal : SIGUSR1, line.grace, failure_signs(line, cluster));
   }
   if (cluster.lacks_yokerun.empty()) print_placement(line, supervisor);
   fmt::print("{}", mpirun.text());

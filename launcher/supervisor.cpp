@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <iterator>
 
 #include "launcher/mpirun_guard.h"
 #include "launcher/process.h"
@@ -27,6 +28,10 @@ constexpr int kAbortSignal = SIGHUP;
 constexpr int kTickMilliseconds = 200;
 // After a failure, mpirun waits without limit for the daemon of a host that is down.
 constexpr auto kTimeToAbort = 7s;
+// How long a failed job's reader may take nothing.
+constexpr auto kLongestStall = 5s;
+// yoke's status for bad input. A batch job that has it may have run to its end.
+constexpr int kBadInputStatus = 2;
 // A rank that has not started yet misses the stop signal, so a young job gets it again.
 constexpr auto kStartUpTime = 10s;
 constexpr auto kRepeatInterval = 1s;
@@ -43,6 +48,9 @@ sigset_t set_of(std::initializer_list<int> signals) {
   return set;
 }
 
+// Nobody is left to read the output.
+constexpr bool is_hangup(int signal) { return signal == SIGHUP || signal == SIGPIPE; }
+
 // Collects every child that has ended, as PID 1 must. Returns mpirun's exit status once it has one.
 std::optional<int> reap(pid_t mpirun) {
   std::optional<int> result;
@@ -53,9 +61,10 @@ std::optional<int> reap(pid_t mpirun) {
   return result;
 }
 
-// Waiting for a reader of stderr would keep us from ending the job.
-void print_unless_blocked(std::string_view text) {
-  if (is_ready({STDERR_FILENO, POLLOUT, 0})) print_message(text);
+// A slow reader of the output is a good reason for mpirun to linger.
+bool reader_delays_mpirun(const std::vector<OutputRelay>& relays) {
+  if (std::ranges::any_of(relays, &OutputRelay::is_backed_up)) return true;
+  return std::ranges::count(relays, STDOUT_FILENO, &OutputRelay::stream) == 0 && !is_ready({STDOUT_FILENO, POLLOUT, 0});
 }
 
 // The steps from the first stop signal, or a failure, to the end of mpirun.
@@ -72,18 +81,17 @@ class Ending {
     send_stop();
   }
 
-  void on_hangup() {
-    if (cause_ == 0) cause_ = SIGHUP;
+  void on_hangup(int signal) {
+    if (cause_ == 0) cause_ = signal;
     kill_ranks(kAbortSignal);
   }
 
   void on_failure() { failed_ = true; }
 
-  void on_tick() {
+  void on_tick(bool excused) {
     const Clock::time_point now = Clock::now();
     if (abandoned_) return;
-    // A slow reader of the output is a good reason for mpirun to linger.
-    if (!failed_ || !is_ready({STDOUT_FILENO, POLLOUT, 0})) excused_at_ = now;
+    if (!failed_ || excused) excused_at_ = now;
     if (now - excused_at_ > kTimeToAbort) {
       abandoned_ = true;
       kill_mpirun(mpirun_);
@@ -103,6 +111,12 @@ class Ending {
 
   // The first signal, or 0.
   [[nodiscard]] int cause() const { return cause_; }
+
+  // A job that was told to stop waits for its reader no longer than for its ranks.
+  [[nodiscard]] Clock::time_point output_deadline() const {
+    if (killed_) return Clock::now() + kTimeToCleanUp;
+    return cause_ == 0 ? Clock::time_point::max() : stopped_at_ + std::chrono::duration_cast<Clock::duration>(grace_);
+  }
 
   // The ranks' own status stands, unless it only tells how we ended them.
   [[nodiscard]] int exit_status(int status) const {
@@ -141,7 +155,7 @@ class Ending {
 }  // namespace
 
 Supervisor::Supervisor() {
-  const sigset_t handled = set_of({SIGCHLD, SIGTERM, SIGINT, SIGQUIT, SIGHUP, SIGUSR1, SIGUSR2, SIGALRM});
+  const sigset_t handled = set_of({SIGCHLD, SIGTERM, SIGINT, SIGQUIT, SIGHUP, SIGPIPE, SIGUSR1, SIGUSR2, SIGALRM});
   std::signal(SIGCHLD, SIG_DFL);
   sigprocmask(SIG_BLOCK, &handled, nullptr);
   signals_ = FileDescriptor(signalfd(-1, &handled, SFD_NONBLOCK | SFD_CLOEXEC));
@@ -170,14 +184,15 @@ pid_t Supervisor::start(const Invocation& mpirun, const Streams& streams) {
 
 int Supervisor::next_signal(Relays& relays) const {
   std::vector<pollfd> events{{signals_.get(), POLLIN, 0}};
-  for (const OutputRelay& relay : relays) events.push_back(relay.event());
+  for (const OutputRelay& relay : relays) std::ranges::copy(relay.events(), std::back_inserter(events));
   poll(events.data(), events.size(), kTickMilliseconds);
   for (OutputRelay& relay : relays) relay.copy();
   signalfd_siginfo signal{};
   return read(signals_.get(), &signal, sizeof signal) > 0 ? static_cast<int>(signal.ssi_signo) : 0;
 }
 
-int Supervisor::wait(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace, Relays& relays) const {
+int Supervisor::wait(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace, Relays& relays,
+                     bool yoke_status) const {
   const FileDescriptor mpirun_status = open_status(std::to_string(mpirun));
   const MpirunGuard guard(mpirun);
   Ending ending(mpirun, stop_signal, grace);
@@ -186,8 +201,8 @@ int Supervisor::wait(pid_t mpirun, int stop_signal, std::chrono::duration<double
     const int signal = next_signal(relays);
     if (asks_to_stop(signal)) {
       ending.on_signal(signal);
-    } else if (signal == SIGHUP) {
-      ending.on_hangup();
+    } else if (is_hangup(signal)) {
+      ending.on_hangup(signal);
     } else if (signal > 0 && signal != SIGCHLD) {
       kill(mpirun, signal);
     } else if (ending.cause() == 0 && ProcessStatus(mpirun_status).has_signal("ShdPnd", SIGTERM)) {
@@ -195,27 +210,45 @@ int Supervisor::wait(pid_t mpirun, int stop_signal, std::chrono::duration<double
     }
     if (std::ranges::any_of(relays, &OutputRelay::saw_mark)) ending.on_failure();
     status = reap(mpirun);
-    if (!status) ending.on_tick();
+    if (!status) ending.on_tick(reader_delays_mpirun(relays));
   }
-  // A job that was told to stop does not wait for a slow reader.
-  while (std::ranges::any_of(relays, &OutputRelay::has_more)) {
-    const int signal = next_signal(relays);
-    if (asks_to_stop(signal) || signal == SIGHUP || ending.cause() != 0) break;
+  const int result = ending.exit_status(*status);
+  const bool failed = yoke_status && ending.cause() == 0 && result != 0 && result != kBadInputStatus;
+  return drain(relays, result, failed, ending.output_deadline());
+}
+
+int Supervisor::drain(Relays& relays, int status, bool failed, Clock::time_point deadline) const {
+  const auto is_awaited = [&](const OutputRelay& relay) {
+    return relay.has_more() && !(failed && relay.stall() > kLongestStall);
+  };
+  int signal = 0;
+  // Time that yokerun spent suspended looks like a stall until the reader has been tried again.
+  for (OutputRelay& relay : relays) relay.copy();
+  while (!asks_to_stop(signal) && !is_hangup(signal) && std::ranges::any_of(relays, is_awaited)) {
+    signal = next_signal(relays);
+    if (Clock::now() > deadline) break;
   }
-  return ending.exit_status(*status);
+  if (std::ranges::none_of(relays, &OutputRelay::has_more)) return status;
+  if (signal != SIGPIPE) print_unless_blocked("the rest of the output is dropped, because it was not read in time");
+  if (status != 0) return status;
+  return asks_to_stop(signal) || is_hangup(signal) ? status_after(signal) : 1;
 }
 
 int Supervisor::run_job(const Invocation& mpirun, int stop_signal, std::chrono::duration<double> grace,
-                        const Words& failure_marks) const {
+                        const FailureSigns& signs) const {
   Relays relays;
   Streams streams{-1, -1, -1};
+  // mpirun would wait for ever on a pipe that nobody reads, without a word of how the job ended.
+  const auto may_stall = [&](int stream) { return signs.yoke_status && is_pipe_or_socket(stream); };
   // mpirun drops what it cannot write to a full disk, and still exits with 0.
-  if (stdout_is_file()) {
+  if (stdout_is_file() || may_stall(STDOUT_FILENO)) {
     streams[STDOUT_FILENO] = relays.emplace_back(STDOUT_FILENO).inlet();
     if (stderr_follows_stdout()) streams[STDERR_FILENO] = streams[STDOUT_FILENO];
   }
-  if (!failure_marks.empty()) streams[STDERR_FILENO] = relays.emplace_back(STDERR_FILENO, failure_marks).inlet();
-  const int status = wait(start(mpirun, streams), stop_signal, grace, relays);
+  if (!signs.marks.empty() || (streams[STDERR_FILENO] < 0 && may_stall(STDERR_FILENO))) {
+    streams[STDERR_FILENO] = relays.emplace_back(STDERR_FILENO, signs.marks).inlet();
+  }
+  const int status = wait(start(mpirun, streams), stop_signal, grace, relays, signs.yoke_status);
   return status == 0 && std::ranges::any_of(relays, &OutputRelay::lost_output) ? 1 : status;
 }
 

@@ -21,6 +21,13 @@ class EarlyExit : public std::exception {
   int status_;
 };
 
+// How to tell that a job has failed, where mpirun may not end by itself.
+struct FailureSigns {
+  Words marks;  // mpirun must end soon after one of these appears on its stderr.
+  // The job is yoke's, so its status tells whether it failed, and a failed one does not wait for a stalled reader.
+  bool yoke_status = false;
+};
+
 // Runs mpirun as a child, and stands between it and the signals that would make it kill the ranks.
 class Supervisor {
  public:
@@ -28,9 +35,8 @@ class Supervisor {
   Supervisor();
 
   // Returns the exit status. After SIGTERM or SIGINT, mpirun relays `stop_signal` and the ranks have `grace`.
-  // mpirun must end soon after one of `failure_marks` appears on its stderr.
   [[nodiscard]] int run_job(const Invocation& mpirun, int stop_signal, std::chrono::duration<double> grace,
-                            const Words& failure_marks = {}) const;
+                            const FailureSigns& signs = {}) const;
   // Runs a job without stdin, and returns its lines that start with kAnswerMark, without it. Throws EarlyExit.
   [[nodiscard]] Words collect_answers(const Invocation& mpirun) const;
 
@@ -40,7 +46,11 @@ class Supervisor {
   using Relays = std::vector<OutputRelay>;
 
   [[nodiscard]] static pid_t start(const Invocation& mpirun, const Streams& streams);
-  [[nodiscard]] int wait(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace, Relays& relays) const;
+  [[nodiscard]] int wait(pid_t mpirun, int stop_signal, std::chrono::duration<double> grace, Relays& relays,
+                         bool yoke_status = false) const;
+  // Passes on the output that is left once mpirun has ended with `status`, and returns yokerun's.
+  [[nodiscard]] int drain(Relays& relays, int status, bool failed,
+                          std::chrono::steady_clock::time_point deadline) const;
   // Waits a moment for a signal or for output, which it copies. Returns the signal, or 0.
   [[nodiscard]] int next_signal(Relays& relays) const;
 
