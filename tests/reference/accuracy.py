@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import FORMATS, download, write_checkpoint
+from checkpoints import FORMATS, download, has_router, write_checkpoint
 from harness import ROOT, from_json_lines, run_yoke, to_json_lines
 from mps import mps_environment
 from multimodal import REAL_HEADS
@@ -27,6 +27,9 @@ torch.set_num_threads(1)
 # (prompt tokens, new tokens). The batch shrinks to one, and long prompts span chunks, pages and every window.
 FEW_REQUESTS = ((150, 6), (33, 20), (1, 12), (16, 3))
 MANY_REQUESTS = (*FEW_REQUESTS, (300, 28), *((2 + i % 7, 2 + i % 15) for i in range(35)))
+# Where a router's experts nearly tie, any rounding may swap them, and that one token has the largest error. It takes
+# thousands of tokens until both Yoke and transformers have had their share of such swaps.
+ROUTED_REQUESTS = ((150, 250),) * 8
 LONG_PROMPTS = ((2200, 24), (2100, 24))
 LONGER_PROMPTS = ((5000, 24), (3100, 24))  # Take their place in REAL_HEADS.
 LARGE = "llama-3.2-1b"
@@ -107,7 +110,8 @@ class Runner:
 
     def sizes_of(self, job):
         long_prompts = LONGER_PROMPTS if job.model in REAL_HEADS else LONG_PROMPTS
-        return [*(long_prompts if job.long_prompts else ()), *self.sizes]
+        routed = ROUTED_REQUESTS if job.dtype != "float32" and has_router(job.model) else ()
+        return [*(long_prompts if job.long_prompts else ()), *self.sizes, *routed]
 
     def start(self, job):
         if job not in self._futures:

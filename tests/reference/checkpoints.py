@@ -234,6 +234,11 @@ FORMATS = {
 }
 
 
+def has_router(name):
+    config = MODELS.get(FORMATS[name].model if name in FORMATS else name, {})
+    return "num_experts_per_tok" in config or "top_k_experts" in config
+
+
 def seeded_model(config, device="cpu"):
     """Every norm, bias and weight matters to the result, and attention is far from uniform."""
     with torch.device("meta"):
