@@ -11,6 +11,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -44,14 +45,14 @@ void take_buffer(CUcontext /*context*/, std::uint32_t /*stream*/, std::uint8_t* 
   delete[] buffer;
 }
 
-std::string label(const Kernel& kernel) {
+std::string name_of(const Kernel& kernel) {
   const std::unique_ptr<char, decltype(&std::free)> plain(abi::__cxa_demangle(kernel.name, nullptr, nullptr, nullptr),
                                                           &std::free);
   std::string name = plain ? plain.get() : kernel.name;
   for (const std::string noise : {"void ", "yoke::cuda::", "(anonymous namespace)::", "__nv_bfloat16", "__half"}) {
     for (std::size_t at = 0; (at = name.find(noise)) != std::string::npos;) name.erase(at, noise.size());
   }
-  return name.substr(0, std::min<std::size_t>(name.find('('), 52)) + " x" + std::to_string(kernel.blocks);
+  return name.substr(0, std::min<std::size_t>(name.find('('), 52));
 }
 
 void report() {
@@ -77,12 +78,17 @@ void report() {
     std::ranges::sort(values);
     return values[values.size() / 2];
   };
+  std::map<std::string, double> totals;
   std::fputs("graph  calls  median us  started early by  kernel\n", stderr);
   for (const auto& [first, site] : in_order) {
+    const std::string name = name_of(kernels[first]);
+    totals[name] += std::reduce(site->charged.begin(), site->charged.end()) / 1e3;
     if (site->charged.size() < 16) continue;
-    std::fprintf(stderr, "%5u %6zu %10.2f %10.2f  %s\n", kernels[first].graph, site->charged.size(),
-                 median(site->charged), median(site->lead), label(kernels[first]).c_str());
+    std::fprintf(stderr, "%5u %6zu %10.2f %10.2f  %s x%d\n", kernels[first].graph, site->charged.size(),
+                 median(site->charged), median(site->lead), name.c_str(), kernels[first].blocks);
   }
+  std::fputs("ms in all  kernel\n", stderr);
+  for (const auto& [name, milliseconds] : totals) std::fprintf(stderr, "%9.1f  %s\n", milliseconds, name.c_str());
 }
 
 }  // namespace
