@@ -1,8 +1,9 @@
 #include "runtime/batch/answer.h"
 
-#include <fmt/core.h>
+#include <fmt/compile.h>
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -11,25 +12,46 @@
 namespace yoke {
 namespace {
 
-// Appends `key`: one value a token. A prompt's list starts with null, since nothing predicts its first token.
-void add_list(Json& record, const char* key, const std::vector<ScoredToken>& tokens,
-              Json (*value)(const ScoredToken&)) {
-  Json list = Json::array();
-  if (std::string_view(key).starts_with("prompt")) list.push_back(nullptr);
-  for (const ScoredToken& token : tokens) list.push_back(value(token));
-  record[key] = std::move(list);
+// As in printable_logprob(). It keeps a point or an exponent, so that readers see a float.
+void write_number(fmt::memory_buffer& text, float logprob) {
+  const float finite = std::max(kLeastPrintedLogprob, logprob);
+  fmt::format_to(fmt::appender(text), FMT_COMPILE("{}{}"), finite, finite == std::trunc(finite) ? ".0" : "");
 }
 
-Json token_id(const ScoredToken& token) { return token.token; }
+void token_id(fmt::memory_buffer& text, const ScoredToken& token) {
+  fmt::format_to(fmt::appender(text), FMT_COMPILE("{}"), token.token);
+}
 
-Json logprob(const ScoredToken& token) { return printable_logprob(token.logprob); }
+void logprob(fmt::memory_buffer& text, const ScoredToken& token) { write_number(text, token.logprob); }
 
-Json alternatives(const ScoredToken& token) {
-  Json list = Json::array();
+void alternatives(fmt::memory_buffer& text, const ScoredToken& token) {
+  text.push_back('[');
   for (const TokenLogprob& top : token.top) {
-    list.push_back({{"token_id", top.token}, {"logprob", printable_logprob(top.logprob)}});
+    if (&top != token.top.data()) text.push_back(',');
+    fmt::format_to(fmt::appender(text), FMT_COMPILE(R"({{"token_id":{},"logprob":)"), top.token);
+    write_number(text, top.logprob);
+    text.push_back('}');
   }
-  return list;
+  text.push_back(']');
+}
+
+// Appends the member `key`, with one value a token. A prompt's list starts with null, since nothing predicts its first
+// token. The device waits meanwhile, and a tree of Json values would take ten times as long.
+void add_list(fmt::memory_buffer& text, std::string_view key, const std::vector<ScoredToken>& tokens,
+              void (*write)(fmt::memory_buffer&, const ScoredToken&)) {
+  const bool of_prompt = key.starts_with("prompt");
+  fmt::format_to(fmt::appender(text), R"(,"{}":[{})", key, of_prompt ? "null" : "");
+  for (const ScoredToken& token : tokens) {
+    if (of_prompt || &token != tokens.data()) text.push_back(',');
+    write(text, token);
+  }
+  text.push_back(']');
+}
+
+// Without the braces.
+std::string members_of(const Json& object) {
+  const std::string text = dump_json(object);
+  return text.substr(1, text.size() - 2);
 }
 
 // One record for each choice.
@@ -68,15 +90,15 @@ class PlainAnswer final : public Answer {
     choice.accepted_draft_tokens = event.accepted_draft_tokens;
   }
 
-  [[nodiscard]] std::string frame(const Json& members, std::string_view index) const {
-    return fmt::format("{{\"id\":{}{}{},{}\n", line().id, index, line().columns, dump_json(members).substr(1));
+  [[nodiscard]] std::string frame(std::string_view members, std::string_view index) const {
+    return fmt::format("{{\"id\":{}{}{},{}}}\n", line().id, index, line().columns, members);
   }
 
-  [[nodiscard]] Json error_members(std::string_view cause) const {
-    return {{"line", line().number}, {"error", fmt::format("line {}: {}", line().number, cause)}};
+  [[nodiscard]] std::string error_members(std::string_view cause) const {
+    return members_of({{"line", line().number}, {"error", fmt::format("line {}: {}", line().number, cause)}});
   }
 
-  [[nodiscard]] Json reply_members(std::size_t index) const {
+  [[nodiscard]] std::string reply_members(std::size_t index) const {
     const CompletionRequest& request = line().request;
     const SamplingOptions& sampling = request.sampling;
     const PromptInput& input = request.prompts[index / request.n];
@@ -90,17 +112,18 @@ class PlainAnswer final : public Answer {
     if (!reply.reasoning.empty() && request.reply.include_reasoning) record["reasoning_content"] = reply.reasoning;
     if (!reply.calls.empty()) record["tool_calls"] = tool_calls_json(reply.calls);
     record["prompt_token_ids"] = input.prompt.tokens;
-    add_list(record, "token_ids", choice.tokens, token_id);
-    add_list(record, "logprobs", choice.tokens, logprob);
-    if (sampling.top_logprobs > 0) add_list(record, "top_logprobs", choice.tokens, alternatives);
-    if (sampling.prompt_logprobs) add_list(record, "prompt_logprobs", choice.prompt_scores, logprob);
+    fmt::memory_buffer lists;
+    add_list(lists, "token_ids", choice.tokens, token_id);
+    add_list(lists, "logprobs", choice.tokens, logprob);
+    if (sampling.top_logprobs > 0) add_list(lists, "top_logprobs", choice.tokens, alternatives);
+    if (sampling.prompt_logprobs) add_list(lists, "prompt_logprobs", choice.prompt_scores, logprob);
     if (sampling.prompt_logprobs && sampling.top_logprobs > 0) {
-      add_list(record, "prompt_top_logprobs", choice.prompt_scores, alternatives);
+      add_list(lists, "prompt_top_logprobs", choice.prompt_scores, alternatives);
     }
     const bool called = choice.finish == FinishReason::stop && parser.made_calls();
-    record["finish_reason"] = called ? "tool_calls" : name_of(choice.finish);
-    if (choice.accepted_draft_tokens) record["accepted_draft_tokens"] = *choice.accepted_draft_tokens;
-    return record;
+    Json ending{{"finish_reason", called ? "tool_calls" : name_of(choice.finish)}};
+    if (choice.accepted_draft_tokens) ending["accepted_draft_tokens"] = *choice.accepted_draft_tokens;
+    return fmt::format("{}{},{}", members_of(record), std::string_view(lists.data(), lists.size()), members_of(ending));
   }
 
   std::vector<Choice> choices_;

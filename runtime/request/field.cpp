@@ -162,7 +162,8 @@ std::vector<std::int32_t> Field::tokens(std::size_t most) const {
 
 double printable_logprob(float logprob) {
   std::array<char, 32> digits{};
-  const char* end = std::to_chars(digits.data(), digits.data() + digits.size(), std::max(logprob, -9999.0F)).ptr;
+  const char* end =
+      std::to_chars(digits.data(), digits.data() + digits.size(), std::max(logprob, kLeastPrintedLogprob)).ptr;
   double value = 0;
   std::from_chars(digits.data(), end, value);
   return value;

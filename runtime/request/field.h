@@ -61,7 +61,9 @@ struct Field {
   [[noreturn]] void refuse(std::string_view wanted) const;
 };
 
-// The shortest decimal that reads back as `logprob`. JSON has no infinity, so an impossible token gets -9999.
+// JSON has no infinity, so an impossible token gets this.
+inline constexpr float kLeastPrintedLogprob = -9999;
+// The shortest decimal that reads back as `logprob`.
 double printable_logprob(float logprob);
 
 }  // namespace yoke
