@@ -8,6 +8,9 @@
 
 namespace yoke::cuda {
 
+// Large projections take rows in tiles of this many.
+inline constexpr int kRowMultiple = 256;
+
 void check_limits(const LocalShape& shape);
 // A rank's experts of one layer, the first of which is the layer's number `first`. `act_order` stands in for the column
 // maps that random weights lack.

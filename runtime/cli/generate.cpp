@@ -114,6 +114,7 @@ int run_generate(Job& job, const Settings& settings) {
   options.model_names = settings.server.served_model_names;
   const bool prints_text = options.input.empty() && options.output.empty() && !settings.json;
   EngineOptions engine = settings.engine;
+  engine.offline = !prints_text;
   engine.deterministic = mode_of_job(job, options, engine.deterministic);
   if (!job.leads() || (prints_text && job.rank() != 0)) return follow(job, engine);
   if (prints_text) return print_replies(job, settings);

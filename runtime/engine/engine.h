@@ -52,6 +52,7 @@ struct EngineOptions {
   // For benchmarks: no sequence decodes while a prompt can be prefilled. Requests submitted together then get their
   // first tokens, and from there decode in step with each other, starting at exactly their prompts' lengths.
   bool prefill_first = false;
+  bool offline = false;  // Nobody waits on a stream, so a first token may come a step later if that saves work.
   SpeculationOptions speculation;
   ChatOptions chat;
 

@@ -165,6 +165,7 @@ LoadedModel load_model(Job& job, const EngineOptions& options, const std::filesy
            .stages = stages,
            .run_ahead = options.run_ahead.value_or(job.on_cuda()),
            .prefill_first = options.prefill_first,
+           .row_multiple = options.offline && job.on_cuda() ? cuda::kRowMultiple : 1,
            .drafts = drafts},
           model,
           std::move(speculation)};

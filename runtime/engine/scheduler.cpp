@@ -88,7 +88,12 @@ std::optional<Step> Scheduler::plan_step() {
   Batch batch{.rows = options_.limits.rows, .requests = options_.limits.sequences};
   if (options_.prefill_first) take_prompts(batch);
   if (batch.shares.empty()) take_decodes(batch);
-  if (!options_.prefill_first) take_prompts(batch);
+  if (!options_.prefill_first) {
+    const int unused = batch.rows - rows_for_prompts(batch);
+    batch.rows -= unused;
+    take_prompts(batch);
+    batch.rows += unused;
+  }
   // Unfinished prompts may each hold window pages that another needs.
   while (batch.shares.empty() && in_flight_.empty() && !running_.empty()) {
     take_prompts(batch);
@@ -126,6 +131,19 @@ bool Scheduler::make_room(Sequence& sequence, Batch& batch) {
     if (is_youngest) return false;
   }
   return true;
+}
+
+// Beside decodes, the prompts' last rows wait for the next step where they would only begin a multiple.
+int Scheduler::rows_for_prompts(const Batch& batch) const {
+  const int decodes = options_.limits.rows - batch.rows;
+  if (options_.row_multiple == 1 || decodes == 0) return batch.rows;
+  std::int64_t rows = decodes;
+  for (const Sequence* sequence : running_) rows += sequence->decoding() ? 0 : sequence->size() - sequence->planned;
+  const int admitted = std::min({waiting(), kLookAhead, options_.limits.sequences - running()});
+  for (int i = 0; i < admitted && rows < options_.limits.rows; ++i)
+    rows += waiting_[i]->size() - tables_.cached(waiting_[i]->tokens, waiting_[i]->reusable());
+  const std::int64_t whole = rows - rows % options_.row_multiple;
+  return whole > decodes ? static_cast<int>(std::min<std::int64_t>(whole - decodes, batch.rows)) : batch.rows;
 }
 
 // In order of arrival, but for short prompts behind a long one, and those that wait for a prefix.

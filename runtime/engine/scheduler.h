@@ -30,6 +30,7 @@ struct SchedulerOptions {
   int stages = 1;          // Of a pipeline, each of which gets a batch of its own.
   bool run_ahead = false;  // Only without a pipeline: the first stage never sees the last one's samples.
   bool prefill_first = false;
+  int row_multiple = 1;  // A step of fewer rows costs as much as the next multiple.
   DraftPolicy drafts;
 };
 
@@ -113,6 +114,7 @@ class Scheduler {
   [[nodiscard]] bool recurrent() const { return options_.state_slots > 0; }
   void take_decodes(Batch& batch);
   bool make_room(Sequence& sequence, Batch& batch);
+  [[nodiscard]] int rows_for_prompts(const Batch& batch) const;
   void take_prompts(Batch& batch);
   void take_short_prompts(Sequence& oldest, Batch& batch);
   [[nodiscard]] std::vector<Sequence*> prompts_within(int rows) const;

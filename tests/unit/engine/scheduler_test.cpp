@@ -29,6 +29,7 @@ TEST_CASE("Every request gets what it would get alone, whatever the batching, ca
     options.stages = std::max(1, pick(-1, 3));
     options.run_ahead = pick(0, 2) > 0;
     options.prefill_first = pick(0, 4) == 0;
+    options.row_multiple = seed % 5 == 0 ? 8 : 1;
     if (seed % 2 == 0) {
       options.window = pick(1, 50);
       options.window_pages = pages_for_window(options.window) + pick(0, 8);
@@ -92,6 +93,20 @@ TEST_CASE("A long prompt is prefilled in chunks, beside a stream that misses no 
   CHECK(rig.results[1].tokens.size() == 6);
   CHECK(rig.results[2].finished);
   CHECK(rig.plans[1].tokens.size() == 64);
+}
+
+TEST_CASE("Beside a decode, a prompt's last rows wait a step rather than begin a new multiple") {
+  SchedulerOptions options = roomy();
+  options.row_multiple = 16;
+  Rig rig(options);
+  rig.add(1, numbered_prompt(20, 1), {.max_tokens = 100});
+  rig.turn();
+  rig.add(2, numbered_prompt(40, 2), {.max_tokens = 1});
+  for (int step = 0; step < 2; ++step) rig.turn();
+  CHECK(rig.plans[0].tokens.size() == 20);
+  CHECK(rig.plans[1].tokens.size() == 32);
+  CHECK(rig.plans[2].tokens.size() == 10);
+  CHECK(rig.results[2].finished);
 }
 
 TEST_CASE("Short prompts pass long ones, which keep half of every step") {
