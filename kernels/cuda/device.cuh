@@ -20,10 +20,10 @@ auto with_element(DType dtype, Body body) {
   return dtype == DType::float16 ? body(__half{}) : body(__nv_bfloat16{});
 }
 
-// Neighbours along the grid's x form clusters of `cluster_blocks`, which only Hopper and later have.
+// Only Hopper and later have clusters of more than one block.
 template <class... Parameters, class... Arguments>
-void start_clusters(const Launch& launch, void (*kernel)(Parameters...), dim3 grid, unsigned cluster_blocks,
-                    int threads, std::size_t shared_bytes, Arguments... arguments) {
+void start_clusters(const Launch& launch, void (*kernel)(Parameters...), dim3 grid, dim3 cluster, int threads,
+                    std::size_t shared_bytes, Arguments... arguments) {
   if (shared_bytes > 32 * 1024) {
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes));
   }
@@ -33,9 +33,9 @@ void start_clusters(const Launch& launch, void (*kernel)(Parameters...), dim3 gr
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (cluster_blocks > 1) {
+  if (cluster.x * cluster.y * cluster.z > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-    attributes[config.numAttrs++].val.clusterDim = {cluster_blocks, 1, 1};
+    attributes[config.numAttrs++].val.clusterDim = {cluster.x, cluster.y, cluster.z};
   }
   cudaLaunchKernelEx(&config, kernel, arguments...);
 }

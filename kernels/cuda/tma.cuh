@@ -44,6 +44,14 @@ struct alignas(8) Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
   __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+  // A warp arrives once at this barrier of each block of its cluster.
+  __device__ void arrive_in_cluster(int blocks) {
+    if (threadIdx.x % 32 >= blocks) return;
+    asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a];}" ::"r"(
+                     address()),
+                 "r"(threadIdx.x % 32)
+                 : "memory");
+  }
   // Arrives when this thread's cp_async() calls so far have landed.
   __device__ void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
@@ -88,6 +96,11 @@ struct Ring {
     __syncwarp();
     if (threadIdx.x % 32 == 0) released[turn % kSlots].arrive();
   }
+  // For a ring that the blocks of a cluster fill together.
+  __device__ void release_in_cluster(unsigned turn, int blocks) {
+    __syncwarp();
+    released[turn % kSlots].arrive_in_cluster(blocks);
+  }
 #endif
 };
 
@@ -108,6 +121,26 @@ __device__ inline void tma_load(void* shared, const CUtensorMap& map, int first,
         "l"(&map), "r"(0), "r"(first), "r"(second), "r"(landed.address())
         : "memory");
   }
+}
+
+// The same, to this place and barrier in each of the cluster's blocks.
+__device__ inline void tma_multicast(void* shared, const CUtensorMap& map, int first, int second, Barrier& landed,
+                                     int blocks) {
+  if (blocks == 1) return tma_load<false>(shared, map, first, second, landed);
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, "
+      "{%2,%3,%4,%2}], [%5], %6;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(0), "r"(first), "r"(second), "r"(landed.address()),
+      "h"(static_cast<std::uint16_t>((1 << blocks) - 1))
+      : "memory");
+}
+
+// Of the cluster's threads that have not ended. A block's barriers must exist while another block uses them.
+__device__ inline void sync_cluster() {
+  __syncwarp();
+  asm volatile(
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+          : "memory");
 }
 
 // Copies a run of bytes. Addresses and size are multiples of 16.

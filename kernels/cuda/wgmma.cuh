@@ -14,10 +14,10 @@ namespace yoke::cuda {
 struct E4m3 {};
 
 // An operand in panel rows of 128 swizzled bytes, from vector `first` of `base`. Its groups of eight rows lie
-// `group_bytes` apart.
+// `group_bytes` apart. Where one instruction spans several panels, those lie a group's 1 KiB apart.
 __device__ inline std::uint64_t smem_descriptor(const void* base, int first, unsigned group_bytes) {
-  const std::uint64_t stride = group_bytes / 16;
-  return (1ULL << 62 | stride << 32 | stride << 16) + (shared_address(base) % (1U << 18) / 16 + first);
+  const std::uint64_t group_stride = group_bytes / 16, panel_stride = 1024 / 16;
+  return (1ULL << 62 | group_stride << 32 | panel_stride << 16) + (shared_address(base) % (1U << 18) / 16 + first);
 }
 
 // A matrix of 16-bit elements in shared memory, aligned to 1 KiB, in panels of 64 columns. A panel row's eight vectors
@@ -90,6 +90,7 @@ __device__ inline void wgmma_wait() {
 #define YOKE_SUMS_192 YOKE_SUMS_176, YOKE_SUM(22), YOKE_SUM(23)
 #define YOKE_SUMS_208 YOKE_SUMS_192, YOKE_SUM(24), YOKE_SUM(25)
 #define YOKE_SUMS_224 YOKE_SUMS_208, YOKE_SUM(26), YOKE_SUM(27)
+#define YOKE_SUMS_256 YOKE_SUMS_224, YOKE_SUM(28), YOKE_SUM(29), YOKE_SUM(30), YOKE_SUM(31)
 #define YOKE_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define YOKE_NAMES_32 YOKE_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define YOKE_NAMES_48 YOKE_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
@@ -104,6 +105,7 @@ __device__ inline void wgmma_wait() {
 #define YOKE_NAMES_192 YOKE_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
 #define YOKE_NAMES_208 YOKE_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
 #define YOKE_NAMES_224 YOKE_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define YOKE_NAMES_256 YOKE_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define YOKE_MMA_ASYNC(shape, operands, ...)                                                      \
   if constexpr (kIsHalf<T>) {                                                                     \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands : __VA_ARGS__);   \
@@ -151,15 +153,23 @@ __device__ inline void wgmma(float4 (&c)[kCount], uint4 a, std::uint64_t b) {
   YOKE_WIDTH(48, "{%24,%25,%26,%27}, %28")
   YOKE_WIDTH(64, "{%32,%33,%34,%35}, %36")
   YOKE_WIDTH(128, "{%64,%65,%66,%67}, %68")
+  YOKE_WIDTH(256, "{%128,%129,%130,%131}, %132")
   static_assert(kCount < 0, "no such width");
 #undef YOKE_WIDTH
 }
 
-// c[64, 64] += a[64, 16] * b[16, 64], with `a` in registers as for mma().
-template <class T>
-__device__ inline void wgmma_row_major(float4 (&c)[8], uint4 a, std::uint64_t b) {
-  YOKE_MMA_ASYNC("m64n64k16", "{" YOKE_NAMES_64 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;", YOKE_SUMS_64
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+// c[64, kWidth] += a[64, 16] * b[16, kWidth], with `a` in registers as for mma().
+template <class T, int kWidth>
+__device__ inline void wgmma_row_major(float4* c, uint4 a, std::uint64_t b) {
+#define YOKE_WIDTH(n, a_and_b)                                                                      \
+  if constexpr (kWidth == n) {                                                                      \
+    YOKE_MMA_ASYNC("m64n" #n "k16", "{" YOKE_NAMES_##n "}, " a_and_b ", 1, 1, 1, 1;", YOKE_SUMS_##n \
+                   : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))                                \
+  } else
+  YOKE_WIDTH(64, "{%32,%33,%34,%35}, %36")
+  YOKE_WIDTH(128, "{%64,%65,%66,%67}, %68")
+  static_assert(kWidth < 0, "no such width");
+#undef YOKE_WIDTH
 }
 
 #endif

@@ -101,7 +101,11 @@ void attend_grouped(const Launch& launch, const AttentionArgs& args, const Group
 
 inline constexpr int kPrefillTileRows = 128;
 
-// Tiles have up to kPrefillTileRows rows and are not split. Longest first.
+// Tiles have up to kPrefillTileRows rows and are not split. Longest first. Neither kernel takes an FP8 cache, or is
+// invariant.
+void attend_prefill_wgmma(const Launch& launch, const AttentionArgs& args, const SpanPart* tiles, int count);
+// For GPUs without WGMMA.
+inline constexpr int kMaxPortablePrefillDim = 128;
 void attend_prefill(const Launch& launch, const AttentionArgs& args, const SpanPart* tiles, int count);
 
 // output *= sigmoid(gates)

@@ -246,7 +246,7 @@ __global__ void __maxnreg__(kDim == 64 ? 128 : 168) decode_kernel(AttentionArgs 
 
   for_each_quad([&](int head, int element) {
     write_output(head, element,
-                 Mixture::of_splits<kDim>(part.splits, element, [&](int split) { return partial(split, head); }));
+                 Mixture::of_splits<kDim, 1>(part.splits, element, [&](int split) { return partial(split, head); })[0]);
   });
 }
 

@@ -1,6 +1,6 @@
 // Tiled attention whose rows are queries: each row of a span, for each query head of one KV head. So a few rows fill a
-// tile and share one pass over their context, which several blocks may divide. It also takes the prompts of heads too
-// wide for prefill.cu. Keys and values have one buffer each, and each arrives while the other is in use.
+// tile and share one pass over their context, which several blocks may divide. It also takes the prompts that the
+// prefill kernels cannot. Keys and values have one buffer each, and each arrives while the other is in use.
 #include <algorithm>
 
 #include "kernels/cuda/attention/fp8.cuh"
@@ -45,7 +45,7 @@ struct Folded {
     const float2 first{softmax.top.x, quad_sum(softmax.total.x)}, second{softmax.top.y, quad_sum(softmax.total.y)};
 #pragma unroll
     for (int n = 0; n < kDim / 8; n += 2) {
-      const float4 a = softmax.mixed[n / 8][n % 8], b = softmax.mixed[n / 8][n % 8 + 1];
+      const float4 a = softmax.mixed[n], b = softmax.mixed[n + 1];
       rows[0][n / 2].merge({a.x, a.y, b.x, b.y}, first);
       rows[1][n / 2].merge({a.z, a.w, b.z, b.w}, second);
     }
@@ -58,8 +58,8 @@ struct Folded {
 #pragma unroll
     for (int n = 0; n < kDim / 8; n += 2) {
       const float4 a = rows[0][n / 2].values, b = rows[1][n / 2].values;
-      softmax.mixed[n / 8][n % 8] = {a.x, a.y, b.x, b.y};
-      softmax.mixed[n / 8][n % 8 + 1] = {a.z, a.w, b.z, b.w};
+      softmax.mixed[n] = {a.x, a.y, b.x, b.y};
+      softmax.mixed[n + 1] = {a.z, a.w, b.z, b.w};
     }
   }
 };
@@ -122,7 +122,15 @@ __global__ void __launch_bounds__(kThreads, 2) grouped_kernel(AttentionArgs args
     __syncthreads();
   };
 
-  wait_for_previous_kernel();
+  // A part of a split context is short, and memory's latency is much of its time.
+  constexpr int kTilePages = kTokens / kPageTokens, kPrefetchedTiles = 2;
+  const int ahead = begin + threadIdx.x / kTilePages * streams * kTokens + threadIdx.x % kTilePages * kPageTokens;
+  if (part.splits > 1 && threadIdx.x < kPrefetchedTiles * kTilePages && is_written(ahead)) {
+    using Cached = std::conditional_t<kFp8, std::uint8_t, T>;
+    prefetch_to_l2(page_of<Cached>(args, args.pages[part.first_page + ahead / kPageTokens], group.kv_head, kDim),
+                   2 * kPageTokens * kDim * sizeof(Cached));
+  }
+  release_next_and_wait();
   if (begin < context) {
     for (int i = threadIdx.x; i < kTileVectors; i += kThreads) {
       cp_async(queries.at(i / kRowVectors, i % kRowVectors),
@@ -150,7 +158,7 @@ __global__ void __launch_bounds__(kThreads, 2) grouped_kernel(AttentionArgs args
     if (!has_queries) continue;
     if (positions.x < first + kTokens - 1 || positions.y - first >= window)
       softmax.hide(positions.x - first - 2 * t, positions.y - first - 2 * t, window);
-    softmax.weigh(args.score_scale);
+    softmax.fade(softmax.exponentiate(args.score_scale));
     softmax.mix({values.at(0, first_element / 8)});
     if (folds && ends_stream) folded.take(softmax);
   }
@@ -170,7 +178,7 @@ __global__ void __launch_bounds__(kThreads, 2) grouped_kernel(AttentionArgs args
     T* output = group.in(args.output, part.first_row, own);
 #pragma unroll
     for (int n = 0; n < kOwn / 8; ++n) {
-      const float4 both = softmax.mixed[n / 8][n % 8];
+      const float4 both = softmax.mixed[n];
       const float2 pair = second ? float2{both.z, both.w} : float2{both.x, both.y};
       const int element = first_element + 8 * n + 2 * t;
       if (part.splits == 1) *reinterpret_cast<unsigned*>(output + element) = pack<T>(pair.x * scale, pair.y * scale);
@@ -181,12 +189,17 @@ __global__ void __launch_bounds__(kThreads, 2) grouped_kernel(AttentionArgs args
   }
   if (part.splits == 1 || !arrived_last(work.arrivals + first_block, part.splits)) return;
 
-  for (int i = threadIdx.x; i < group.count * kDim / 4; i += kThreads) {
-    const int own = i / (kDim / 4), element = i % (kDim / 4) * 4;
-    const Mixture mixture =
-        Mixture::of_splits<kDim>(part.splits, element, [&](int split) { return record_of(split, own); });
-    *reinterpret_cast<uint2*>(group.in(args.output, part.first_row, own) + element) =
-        mixture.output<T>(sink_of(args, group.head(own)));
+  // One block merges them all, so each thread keeps many loads in flight.
+  constexpr int kRuns = 4, kStride = kDim / kRuns;
+  for (int i = threadIdx.x; i < group.count * kStride / 4; i += kThreads) {
+    const int own = i / (kStride / 4), element = i % (kStride / 4) * 4;
+    const float sink = sink_of(args, group.head(own));
+    const auto mixtures =
+        Mixture::of_splits<kDim, kRuns>(part.splits, element, [&](int split) { return record_of(split, own); });
+    T* output = group.in(args.output, part.first_row, own) + element;
+#pragma unroll
+    for (int j = 0; j < kRuns; ++j)
+      *reinterpret_cast<uint2*>(output + kStride * j) = mixtures[j].template output<T>(sink);
   }
 }
 

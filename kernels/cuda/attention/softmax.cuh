@@ -1,5 +1,7 @@
 #pragma once
 // Running softmaxes: of a tile of queries on the tensor cores, and of the parts of a context as they are merged.
+#include <array>
+
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/wgmma.cuh"
 
@@ -10,7 +12,7 @@ namespace yoke::cuda {
 template <class T, int kDim, int kTokens>
 struct RunningSoftmax {
   float4 scores[kTokens / 8];
-  float4 mixed[kDim / 64][8] = {};
+  float4 mixed[kDim / 8] = {};
   float2 top{kNoScore, kNoScore};
   float2 total{};
 
@@ -45,26 +47,42 @@ struct RunningSoftmax {
     }
   }
 
-  // Turns the scores into weights, and fades what was mixed before to match.
-  __device__ void weigh(float scale) {
+  // For kRows consecutive positions, of which the first is `lead` past the first token, and this warp has those from
+  // `first_row`. A window of 0 is unlimited.
+  template <int kRows>
+  __device__ void hide_unseen(int lead, int first_row, int window) {
+    const unsigned reach = window > 0 ? window : INT32_MAX;
+    if (lead >= kTokens - 1 && static_cast<unsigned>(lead + kRows - 1) < reach) return;
+    const int first = lead + first_row + threadIdx.x % 32 / 4 - threadIdx.x % 4 * 2;
+    hide(first, first + 8, reach);
+  }
+
+  // Turns the scores into weights. What was mixed before must then fade() by the result.
+  __device__ float2 exponentiate(float scale) {
     float2 peak{-INFINITY, -INFINITY};
 #pragma unroll
     for (const float4& s : scores) peak = {fmaxf(peak.x, fmaxf(s.x, s.y)), fmaxf(peak.y, fmaxf(s.z, s.w))};
     peak = {fmaxf(top.x, quad_max(peak.x) * scale), fmaxf(top.y, quad_max(peak.y) * scale)};
-    const float2 fade{fast_exp2(top.x - peak.x), fast_exp2(top.y - peak.y)};
+    const float2 factor{fast_exp2(top.x - peak.x), fast_exp2(top.y - peak.y)};
     top = peak;
-    total = {total.x * fade.x, total.y * fade.y};
+    total = {total.x * factor.x, total.y * factor.y};
 #pragma unroll
     for (float4& s : scores) {
       s = {fast_exp2(s.x * scale - top.x), fast_exp2(s.y * scale - top.x), fast_exp2(s.z * scale - top.y),
            fast_exp2(s.w * scale - top.y)};
       total = {total.x + s.x + s.y, total.y + s.z + s.w};
     }
+    return factor;
+  }
+
+  __device__ void fade(float2 by) {
 #pragma unroll
-    for (int n = 0; n < kDim / 8; ++n) {
-      float4& m = mixed[n / 8][n % 8];
-      m = {m.x * fade.x, m.y * fade.x, m.z * fade.y, m.w * fade.y};
-    }
+    for (float4& m : mixed) m = {m.x * by.x, m.y * by.x, m.z * by.y, m.w * by.y};
+  }
+
+  // Makes `mixed` the output.
+  __device__ void normalize(float sink) {
+    fade({softmax_scale(top.x, quad_sum(total.x), sink), softmax_scale(top.y, quad_sum(total.y), sink)});
   }
 
   __device__ uint4 packed_weights(int k) const { return as_operand<T>(scores[2 * k], scores[2 * k + 1]); }
@@ -77,8 +95,8 @@ struct RunningSoftmax {
 #pragma unroll
       for (int n = 0; n < kDim / 8; n += 2) {
         const uint4 value = ldmatrix<true>(values.at(k * 16 + lane % 16, n + lane / 16));
-        mma<T>(mixed[n / 8][n % 8], weights, value.x, value.y);
-        mma<T>(mixed[n / 8][n % 8 + 1], weights, value.z, value.w);
+        mma<T>(mixed[n], weights, value.x, value.y);
+        mma<T>(mixed[n + 1], weights, value.z, value.w);
       }
     }
   }
@@ -101,26 +119,29 @@ struct Mixture {
     top = new_top;
   }
 
-  // Of the records that other blocks have left at record_of(split), in order.
-  template <int kDim, class RecordOf>
-  __device__ static Mixture of_splits(int splits, int element, RecordOf record_of) {
-    constexpr int kBatch = 8;  // Loads in flight.
-    Mixture mixture;
+  // kCount runs of four elements, from `element` on and kDim / kCount apart, of the records that other blocks have
+  // left at record_of(split), in order.
+  template <int kDim, int kCount, class RecordOf>
+  __device__ static std::array<Mixture, kCount> of_splits(int splits, int element, RecordOf record_of) {
+    constexpr int kBatch = 8;  // Records in flight.
+    std::array<Mixture, kCount> mixtures;
     for (int first = 0; first < splits; first += kBatch) {
-      float4 values[kBatch];
+      float4 values[kBatch][kCount];
       float2 scales[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const float* record = record_of(min(first + i, splits - 1));
-        values[i] = __ldcg(reinterpret_cast<const float4*>(record + element));
+#pragma unroll
+        for (int j = 0; j < kCount; ++j)
+          values[i][j] = __ldcg(reinterpret_cast<const float4*>(record + element + kDim / kCount * j));
         scales[i] = __ldcg(reinterpret_cast<const float2*>(record + kDim));
       }
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i < splits) mixture.merge(values[i], scales[i]);
+      for (int i = 0; i < kBatch * kCount; ++i) {
+        if (first + i / kCount < splits) mixtures[i % kCount].merge(values[i / kCount][i % kCount], scales[i / kCount]);
       }
     }
-    return mixture;
+    return mixtures;
   }
 
   template <class T>

@@ -4,6 +4,16 @@
 #include <numbers>
 
 namespace yoke::cuda {
+namespace {
+
+void attend_tiles(Stream& stream, const AttentionArgs& args, List<SpanPart> tiles) {
+  const bool wgmma = stream.features().wgmma;
+  if (args.invariant || args.fp8_cache || (!wgmma && args.heads.head_dim > kMaxPortablePrefillDim))
+    return attend_grouped(stream.launch(), args, {tiles.first, tiles.count, kPrefillTileRows});
+  (wgmma ? attend_prefill_wgmma : attend_prefill)(stream.launch(), args, tiles.first, tiles.count);
+}
+
+}  // namespace
 
 Attender::Attender(Stream& stream, Projector& projector, const LocalShape& shape, const HeadLayout& heads)
     : stream_(stream),
@@ -69,7 +79,7 @@ Tensor Attender::attend(const Queries& queries, KvCache cache, const Softmax& so
       attend_decode(stream_.launch(), args, {decodes.first, decodes.count, warps, partials, arrivals});
     if (shorts.count > 0)
       attend_grouped(stream_.launch(), args, {shorts.first, shorts.count, shape_.short_rows, partials, arrivals});
-    if (tiles.count > 0) attend_prefill(stream_.launch(), args, tiles.first, tiles.count);
+    if (tiles.count > 0) attend_tiles(stream_, args, tiles);
   } else {
     attend_any_size(stream_.launch(), args, work.rows);
   }
