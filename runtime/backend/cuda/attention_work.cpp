@@ -2,8 +2,33 @@
 
 #include <algorithm>
 #include <functional>
+#include <ranges>
 
 namespace yoke::cuda {
+namespace {
+
+// The most tokens of a part. One wave of parts is best, unless its longest would leave the card idle for long. Then
+// the parts are as short as their number allows, and the shortest fill the gaps at the end.
+int part_length(const std::vector<SequenceSpan>& sequences, const DecodeShape& shape) {
+  constexpr double kMostImbalance = 1.4;
+  const int longest = std::ranges::max(sequences, {}, &SequenceSpan::context).context;
+  const auto parts_of = [&](int length) {
+    std::int64_t parts = 0;
+    for (const SequenceSpan& sequence : sequences) parts += ceil_div(sequence.context, length);
+    return parts;
+  };
+  const auto shortest_for = [&](std::int64_t parts) {
+    return *std::ranges::partition_point(std::views::iota(1, longest + 1),
+                                         [&](int length) { return parts_of(length) > parts; });
+  };
+  if (std::ssize(sequences) <= shape.wanted_parts) {
+    const int length = shortest_for(shape.wanted_parts);
+    if (length <= kMostImbalance * static_cast<double>(parts_of(1)) / shape.wanted_parts) return length;
+  }
+  return shortest_for(shape.wanted_parts + std::ssize(sequences));
+}
+
+}  // namespace
 
 DecodeShape decode_shape(const AttentionShape& shape, int sequences) {
   const auto parts_in_a_wave = [&](int warps) {
@@ -16,7 +41,6 @@ DecodeShape decode_shape(const AttentionShape& shape, int sequences) {
   const int wave = parts_in_a_wave(warps);
   // A second wave that is nearly empty would leave the memory idle. Halves make nearly three full ones.
   const int wanted = sequences > wave && 2 * sequences < 3 * wave ? 2 * sequences : wave;
-  // Rounding gives a sequence at most one part more than its share.
   return {warps, warps / team, wanted, wanted + sequences};
 }
 
@@ -28,20 +52,22 @@ int most_decode_parts(const AttentionShape& shape, int sequences) {
 
 std::vector<DecodePart> decode_parts(const StepPlan& plan, const DecodeShape& shape) {
   constexpr int kMaxSplits = 32;
-  std::int64_t tokens = 0;
-  for (const SequenceSpan& sequence : plan.sequences) tokens += sequence.rows == 1 ? sequence.context : 0;
-  const auto part_tokens = ceil_div<std::int64_t>(tokens, shape.wanted_parts);
-
+  std::vector<SequenceSpan> sequences = plan.sequences;
+  std::erase_if(sequences, [](const SequenceSpan& sequence) { return sequence.rows != 1; });
+  if (sequences.empty()) return {};
+  const int length = part_length(sequences, shape);
+  const auto splits_of = [&](const SequenceSpan& sequence) {
+    return std::min(
+        {ceil_div(sequence.context, length), ceil_div(sequence.context, shape.teams * kPageTokens), kMaxSplits});
+  };
   std::vector<DecodePart> parts;
-  for (const SequenceSpan& sequence : plan.sequences) {
-    if (sequence.rows != 1) continue;
-    const int useful = std::min(ceil_div(sequence.context, shape.teams * kPageTokens), kMaxSplits);
-    const auto share = static_cast<int>((sequence.context + part_tokens / 2) / part_tokens);
-    const auto splits = static_cast<std::int16_t>(std::clamp(share, 1, useful));
+  for (const SequenceSpan& sequence : sequences) {
+    const auto splits = static_cast<std::int16_t>(splits_of(sequence));
     for (std::int16_t split = 0; split < splits; ++split) {
       parts.push_back({sequence.first_row, sequence.context, sequence.first_page, split, splits});
     }
   }
+  std::ranges::stable_sort(parts, std::greater{}, [](const DecodePart& part) { return part.context / part.splits; });
   return parts;
 }
 

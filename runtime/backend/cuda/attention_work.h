@@ -34,6 +34,7 @@ DecodeShape decode_shape(const AttentionShape& shape, int sequences);
 int most_decode_parts(const AttentionShape& shape, int sequences);
 
 // Contexts are cut into parts of about equal length, so that one long sequence among short ones delays no one.
+// The longest parts come first.
 std::vector<DecodePart> decode_parts(const StepPlan& plan, const DecodeShape& shape);
 
 // The other spans of up to `short_rows` rows are cut likewise. Those that are cut have at most this many parts in all.
