@@ -12,7 +12,8 @@ struct Launch {
   cudaStream_t stream;
   DType dtype;  // Of every `void*` of weights, activations or KV: bfloat16 or float16.
   int multiprocessors;
-  bool overlap;  // The kernel may start while the kernel before it runs: programmatic dependent launch.
+  bool overlap;          // The kernel may start while the kernel before it runs: programmatic dependent launch.
+  int shared_bytes = 0;  // Of a multiprocessor.
 };
 
 // One row of the ragged batch, as the kernels see it.

@@ -58,11 +58,7 @@ void stream_experts(const Launch& launch, const ExpertArgs& args, const Deferred
 
 // For more tokens, these three in order.
 void route(const Launch& launch, const ExpertArgs& args);
-struct GroupedTiling {
-  int tokens;
-  int shared_bytes;  // Of a multiprocessor.
-};
-void project_grouped(const Launch& launch, const ExpertArgs& args, const GroupedTiling& tiling, bool gated);
+void project_grouped(const Launch& launch, const ExpertArgs& args, int tile_tokens, bool gated);
 // If it `normalizes`, the update goes straight into the norm, and is not stored.
 void combine_experts(const Launch& launch, const ExpertArgs& args, const NormArgs& norm, bool normalizes);
 

@@ -365,11 +365,12 @@ __global__ void __launch_bounds__(S::kThreads, S::kResidentBlocks) grouped_kerne
 }
 
 template <class S>
-void start_grouped(const Launch& launch, Work work, int shared_bytes) {
+void start_grouped(const Launch& launch, Work work) {
   constexpr int kReservedBytes = 1024;  // By CUDA, in each block.
   work.stage_bytes = round_up(S::kInputBytes + S::kStrips * S::kStageTiles * work.matrix.band_tile_bytes(), 1024);
   const auto stages_for = [&](int blocks) {
-    return std::min<int>((shared_bytes / blocks - kReservedBytes - sizeof(Shared)) / work.stage_bytes, kMaxStages);
+    return std::min<int>((launch.shared_bytes / blocks - kReservedBytes - sizeof(Shared)) / work.stage_bytes,
+                         kMaxStages);
   };
   int blocks = S::kResidentBlocks;
 
@@ -383,7 +384,7 @@ void start_grouped(const Launch& launch, Work work, int shared_bytes) {
 
 }  // namespace
 
-void project_grouped(const Launch& launch, const ExpertArgs& args, const GroupedTiling& tiling, bool gated) {
+void project_grouped(const Launch& launch, const ExpertArgs& args, int tile_tokens, bool gated) {
   const Work work{.matrix = gated ? args.gate_up : args.down,
                   .assignments = args.assignments,
                   .activation = args.activation,
@@ -393,9 +394,9 @@ void project_grouped(const Launch& launch, const ExpertArgs& args, const Grouped
                   .assignments_per_input = gated ? args.router.per_token : 1,
                   .gated = gated};
   with_format(work.matrix.format, [&]<class Format>(Format) {
-    if (tiling.tokens == 16) start_grouped<Shape<16, Format::value>>(launch, work, tiling.shared_bytes);
-    if (tiling.tokens == 64) start_grouped<Shape<64, Format::value>>(launch, work, tiling.shared_bytes);
-    if (tiling.tokens == 128) start_grouped<Shape<128, Format::value>>(launch, work, tiling.shared_bytes);
+    if (tile_tokens == 16) start_grouped<Shape<16, Format::value>>(launch, work);
+    if (tile_tokens == 64) start_grouped<Shape<64, Format::value>>(launch, work);
+    if (tile_tokens == 128) start_grouped<Shape<128, Format::value>>(launch, work);
   });
 }
 

@@ -89,7 +89,8 @@ __device__ void apply_scales(const BatchedWork& work, int first_pair, float4 (&s
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const int row = (blockIdx.x * kCount + i) * 8 + threadIdx.x % 4 * 2;
-    const float even = work.input_scales[min(row, work.rows - 1)], odd = work.input_scales[min(row + 1, work.rows - 1)];
+    const float even = work.input_scales[min(row, work.output.rows - 1)],
+                odd = work.input_scales[min(row + 1, work.output.rows - 1)];
     sums[i] = {sums[i].x * low * even, sums[i].y * low * odd, sums[i].z * high * even, sums[i].w * high * odd};
   }
 }
@@ -119,7 +120,7 @@ __device__ void multiply_tiles(const BatchedWork& work, Shared<kRows>& shared, i
       const int first = 2 * i * kTilePairs + 8 * warp;
       if (first >= pairs) continue;
       if constexpr (std::is_same_v<Operand, E4m3>) apply_scales(work, pass + first, sums[i]);
-      store_strip<T>(work, pass + first, sums[i]);
+      store_strip<T>(work.output, pass + first, sums[i]);
     }
   }
 }
@@ -156,7 +157,11 @@ __global__ void __maxnreg__(kRegisters) batched_kernel(const __grid_constant__ B
 template <class T, int kRows>
 BatchedKernel kernel_of(bool fp8) {
   return {fp8 ? batched_kernel<__nv_bfloat16, E4m3, kRows> : batched_kernel<T, T, kRows>,
-          (kConsumerWarps + kWeightWarps + 1) * 32, sizeof(Shared<kRows>), kPanels, 8};
+          (kConsumerWarps + kWeightWarps + 1) * 32,
+          sizeof(Shared<kRows>),
+          kPanels,
+          8,
+          kPanels};
 }
 
 }  // namespace

@@ -1,9 +1,8 @@
 #pragma once
-// What the dense and the int4 projection of a few dozen rows share. One block fills a multiprocessor, and takes a range
-// of pairs through a stretch of the columns, in K tiles. Pair p is row p of each half of the weights, so that the gate
-// finds both of its operands in one thread. A warp multiplies a strip of eight pairs, and a warpgroup a tile of 32.
-
-#include "kernels/cuda/projection/epilogue.cuh"
+// What the projections share that have the weights as WGMMA's left operand. One block fills a multiprocessor, and takes
+// a range of pairs through a stretch of the columns, in K tiles. A warp multiplies a strip, and a warpgroup a tile of
+// four.
+#include "kernels/cuda/projection/strip.cuh"
 #include "kernels/cuda/tma.cuh"
 
 namespace yoke::cuda {
@@ -16,10 +15,7 @@ struct BatchedWork {
   int k_tiles;
   int block_pairs;
   int pass_pairs;  // A pass over the columns holds the sums of up to kMaxTiles tiles.
-  int rows;
-  Epilogue::Kind kind;  // Not rotated.
-  Rows output;          // Split s stores input row r as row s * rows + r.
-  Activation activation;
+  StripOutput output;
 
   __device__ int first_pair() const { return blockIdx.z * block_pairs; }
   __device__ int end_pair() const { return min(first_pair() + block_pairs, weights.rows / 2); }
@@ -33,6 +29,8 @@ struct BatchedKernel {
   std::size_t shared_bytes;
   int k_tile_panels;  // Of 128 bytes, in a K tile of weights.
   int copy_pairs;     // One copy of weights takes this many pairs, through a K tile.
+  int copy_input_panels;
+  int cluster = 1;  // Ranges of pairs that each fetch a part of the inputs for all.
 };
 
 inline void start_batched(const Launch& launch, const BatchedKernel& kernel, const Projection& projection) {
@@ -45,56 +43,19 @@ inline void start_batched(const Launch& launch, const BatchedKernel& kernel, con
       .weight_map = make_tensor_map(
           weights.values,
           {{{pairs, row_bytes, kernel.copy_pairs}, {panels, 128, kernel.k_tile_panels}, {2, pairs * row_bytes, 2}}}),
-      .input_map = make_tensor_map(input.data, {{{input.count, std::size_t{2} * input.stride, plan.tile_rows},
-                                                 {weights.columns * input_bits / 8 / 128, 128,
-                                                  kernel.k_tile_panels * input_bits / bits_of(weights.format)},
-                                                 {1, 128, 1}}}),
+      .input_map =
+          make_tensor_map(input.data, {{{input.count, std::size_t{2} * input.stride, plan.tile_rows / kernel.cluster},
+                                        {weights.columns * input_bits / 8 / 128, 128, kernel.copy_input_panels},
+                                        {1, 128, 1}}}),
       .weights = weights,
       .input_scales = input_scales,
       .k_tiles = ceil_div(panels, kernel.k_tile_panels),
       .block_pairs = plan.block_width / 2,
       .pass_pairs = plan.tile_width / 2,
-      .rows = input.count,
-      .kind = epilogue.kind,
-      .output = epilogue.output,
-      .activation = epilogue.activation};
-  const dim3 grid(ceil_div(input.count, plan.tile_rows), plan.splits, ceil_div(weights.rows, plan.block_width));
-  start(launch, kernel.function, grid, kernel.threads, kernel.shared_bytes, work);
-}
-
-template <class T, int kCount>
-__device__ void store_strip(const BatchedWork& work, int first_pair, const float4 (&sums)[kCount]) {
-  const int column = first_pair + threadIdx.x % 32 / 4, half = work.weights.rows / 2;
-  const int first_row = blockIdx.x * 8 * kCount + threadIdx.x % 4 * 2;
-  const auto* biases = blockIdx.y == 0 ? static_cast<const T*>(work.weights.bias) : nullptr;
-  const float2 bias = biases != nullptr ? float2{biases[column], biases[column + half]} : float2{};
-  // `write` takes a row's first element and its pair of sums, and whether the row exists.
-  const auto for_each_row = [&]<class Element>(Element, auto write) {
-    Element* first =
-        static_cast<Element*>(work.output.data) + (blockIdx.y * work.rows + first_row) * work.output.stride + column;
-#pragma unroll
-    for (int i = 0; i < 2 * kCount; ++i) {
-      const int row = i / 2 * 8 + i % 2;
-      const float4 sum = sums[i / 2];
-      write(first + row * work.output.stride, bias + (i % 2 == 0 ? float2{sum.x, sum.z} : float2{sum.y, sum.w}),
-            first_row + row < work.rows);
-    }
-  };
-  const auto write_both = [&]<class Element>(Element* to, float2 pair, bool exists) {
-    if (exists) to[0] = Element(pair.x), to[half] = Element(pair.y);
-  };
-  if (work.kind == Epilogue::Kind::gated) {
-    for_each_row(T{}, [&](T* to, float2 pair, bool exists) {
-      // Computed outside the branch, so that the rows' long chains overlap.
-      float value = opening(work.activation, pair.x) * pair.y;
-      asm volatile("" : "+f"(value));
-      if (exists) *to = T(value);
-    });
-  } else if (work.kind == Epilogue::Kind::float32) {
-    for_each_row(float{}, write_both);
-  } else {
-    for_each_row(T{}, write_both);
-  }
+      .output = StripOutput::of(projection)};
+  const dim3 grid(ceil_div(input.count, plan.tile_rows), plan.splits,
+                  round_up(ceil_div(weights.rows, plan.block_width), kernel.cluster));
+  start_clusters(launch, kernel.function, grid, dim3(1, 1, kernel.cluster), kernel.threads, kernel.shared_bytes, work);
 }
 
 }  // namespace yoke::cuda

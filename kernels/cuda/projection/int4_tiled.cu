@@ -1,127 +1,85 @@
-// The int4 projection of a few dozen rows, for GPUs without WGMMA. A warp takes 32 weight rows, and the
-// block shares its input rows through shared memory.
+// The int4 projection of a few dozen rows, for GPUs without WGMMA. A warp takes two strips of 8 pairs, whose codes go
+// straight to its registers, a step ahead. The block shares its input rows through shared memory.
+#include <array>
 
 #include "kernels/cuda/projection/quantized.cuh"
+#include "kernels/cuda/projection/strip.cuh"
 
 namespace yoke::cuda {
 namespace {
 
-constexpr int kTileThreads = kTiledWidth;
-constexpr int kTileRowVectors = kTiledColumns / 8 + 4;  // The padding keeps neighbouring rows in different banks.
+constexpr int kStrips = 2, kThreads = kTiledWidth / (16 * kStrips) * 32, kRowVectors = kTiledColumns / 8;
 
-// One step of kTiledColumns. Each thread reads back the codes and groups that it copied itself.
-template <int kRowTiles>
-struct Stage {
-  static constexpr int kCount = kRowTiles == 8 ? 3 : 4;
-  uint4 inputs[kRowTiles * 8][kTileRowVectors];
-  uint4 codes[4][kTileThreads];
-  unsigned groups[4][kTileThreads];
-};
-
-// Grid: (output tiles, splits of the columns, row tiles).
+// Grid: (tiles of input rows, splits of the columns, tiles of pairs). A step is kTiledColumns.
 template <class T, int kRowTiles>
-__global__ void __launch_bounds__(kTileThreads, kTiledResidentBlocks)
-    tiled_kernel(Weights weights, Rows input, Rows splits) {
-  constexpr int kStages = Stage<kRowTiles>::kCount;
-  extern __shared__ uint4 shared[];
-  auto* stages = reinterpret_cast<Stage<kRowTiles>*>(shared);
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  const int first_row = blockIdx.z * kRowTiles * 8;
-  const int first_output = blockIdx.x * kTiledWidth + threadIdx.x / 32 * 32 + g;
+__global__ void __launch_bounds__(kThreads, kTiledResidentBlocks)
+    tiled_kernel(Weights weights, Rows input, StripOutput output) {
+  __shared__ uint4 inputs[2][8 * kRowTiles][kRowVectors];
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, half = weights.rows / 2;
+  const int first_pair = blockIdx.z * kTiledWidth / 2 + threadIdx.x / 32 * 8 * kStrips;
   const unsigned steps = weights.columns / kTiledColumns;
   const unsigned begin = steps * blockIdx.y / gridDim.y, end = steps * (blockIdx.y + 1) / gridDim.y;
 
-  const auto fetch_weights = [&](unsigned step) {
-    if (step >= end) return;
-    const unsigned column = step * kTiledColumns + t * 32;
+  const auto load_codes = [&](unsigned step) {
+    std::array<CodeRun, 2 * kStrips> runs;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const unsigned row = min(first_output + 8 * i, weights.rows - 1);
-      cp_async(&stages[step % kStages].codes[i][threadIdx.x],
-               static_cast<const uint4*>(weights.values) + (row * (steps * 4) + column / 32));
-      cp_async_cached(&stages[step % kStages].groups[i][threadIdx.x],
-                      weights.groups + (row * weights.group_count() + (column >> weights.group_shift)));
+    for (int i = 0; i < 2 * kStrips; ++i) {
+      const int row = min(first_pair + i / 2 * 8 + g, half - 1) + i % 2 * half;
+      runs[i] = CodeRun::load(weights, row, min(step, end - 1) * kTiledColumns + t * 32);
     }
+    return runs;
   };
   const auto fetch_inputs = [&](unsigned step) {
-    const unsigned vector = threadIdx.x % 16;
+    const unsigned vector = threadIdx.x % kRowVectors;
 #pragma unroll
-    for (int i = 0; i < kRowTiles && step < end; ++i) {
-      const int row = i * 8 + threadIdx.x / 16;
-      cp_async(&stages[step % kStages].inputs[row][vector % 4 * 4 + vector / 4],
-               static_cast<const uint4*>(input.data) +
-                   (min(first_row + row, input.count - 1) * (input.stride / 8U) + step * 16 + vector));
+    for (int i = 0; i < 8 * kRowTiles; i += kThreads / kRowVectors) {
+      const int row = i + threadIdx.x / kRowVectors;
+      const unsigned source = min(blockIdx.x * 8 * kRowTiles + row, input.count - 1);
+      cp_async(&inputs[step % 2][row][swizzled_input(row, vector)],
+               static_cast<const uint4*>(input.data) + (source * (input.stride / 8U) + step * kRowVectors + vector));
     }
     cp_async_commit();
   };
-  for (int i = 0; i < kStages - 1; ++i) fetch_weights(begin + i);
+  auto next = load_codes(begin);
   wait_for_previous_kernel();
-  for (int i = 0; i < kStages - 1; ++i) fetch_inputs(begin + i);
+  fetch_inputs(begin);
 
-  float4 sums[2][kRowTiles] = {};
+  float4 sums[kStrips][kRowTiles] = {};
 #pragma unroll 1
   for (unsigned step = begin; step < end; ++step) {
-    cp_async_wait<kStages - 2>();
+    const auto runs = next;
+    cp_async_wait<0>();
     __syncthreads();
-    const Stage<kRowTiles>& stage = stages[step % kStages];
-    CodeRun runs[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) runs[i] = {stage.codes[i][threadIdx.x], stage.groups[i][threadIdx.x]};
-    fetch_weights(step + kStages - 1);
-    fetch_inputs(step + kStages - 1);
+    next = load_codes(step + 1);
+    if (step + 1 < end) fetch_inputs(step + 1);
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
-      uint4 columns[kRowTiles];
+      uint4 expanded[2 * kStrips];
 #pragma unroll
-      for (int tile = 0; tile < kRowTiles; ++tile) columns[tile] = stage.inputs[tile * 8 + g][word * 4 + t];
+      for (int i = 0; i < 2 * kStrips; ++i) expanded[i] = runs[i].template expand<T>(word);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint4 low = runs[2 * half].expand<T>(word), high = runs[2 * half + 1].expand<T>(word);
+      for (int tile = 0; tile < kRowTiles; ++tile) {
+        const uint4 column = inputs[step % 2][tile * 8 + g][swizzled_input(g, 4 * t + word)];
 #pragma unroll
-        for (int tile = 0; tile < kRowTiles; ++tile)
-          mma<T>(sums[half][tile], {low.x, high.x, low.y, high.y}, columns[tile].x, columns[tile].y);
-#pragma unroll
-        for (int tile = 0; tile < kRowTiles; ++tile)
-          mma<T>(sums[half][tile], {low.z, high.z, low.w, high.w}, columns[tile].z, columns[tile].w);
+        for (int i = 0; i < kStrips; ++i) mma_vectors<T>(sums[i][tile], expanded[2 * i], expanded[2 * i + 1], column);
       }
     }
   }
   release_next_kernel();
-
-  const auto store = [&](int row, int column, float sum) {
-    if (row >= input.count || column >= weights.rows) return;
-    if (weights.bias != nullptr && blockIdx.y == 0)
-      sum += static_cast<float>(static_cast<const T*>(weights.bias)[column]);
-    if (gridDim.y == 1) {
-      row_of<T>(splits, row)[column] = T(sum);
-    } else {
-      static_cast<float*>(splits.data)[(blockIdx.y * input.count + row) * splits.stride + column] = sum;
-    }
-  };
 #pragma unroll
-  for (int i = 0; i < 2 * kRowTiles; ++i) {
-    const float4 sum = sums[i % 2][i / 2];
-    const int row = first_row + i / 2 * 8 + 2 * t, column = first_output + i % 2 * 16;
-    store(row, column, sum.x);
-    store(row + 1, column, sum.y);
-    store(row, column + 8, sum.z);
-    store(row + 1, column + 8, sum.w);
+  for (int i = 0; i < kStrips; ++i) {
+    if (first_pair + 8 * i < half) store_strip<T>(output, first_pair + 8 * i, sums[i]);
   }
-}
-
-template <class T, int kRowTiles>
-void start_tiled(const Launch& launch, const Projection& projection) {
-  const auto& [plan, weights, input, epilogue, input_scales] = projection;
-  const dim3 grid(ceil_div(weights.rows, kTiledWidth), plan.splits, ceil_div(input.count, plan.tile_rows));
-  start(launch, tiled_kernel<T, kRowTiles>, grid, kTileThreads, Stage<kRowTiles>::kCount * sizeof(Stage<kRowTiles>),
-        weights, input, epilogue.output);
 }
 
 }  // namespace
 
 void project_int4_tiled(const Launch& launch, const Projection& projection) {
+  const auto& [plan, weights, input, epilogue, input_scales] = projection;
+  const dim3 grid(ceil_div(input.count, plan.tile_rows), plan.splits, ceil_div(weights.rows, kTiledWidth));
   with_element(launch.dtype, [&]<class T>(T) {
-    (projection.plan.tile_rows == 32 ? start_tiled<T, 4> : start_tiled<T, 8>)(launch, projection);
+    start(launch, plan.tile_rows == 32 ? tiled_kernel<T, 4> : tiled_kernel<T, 8>, grid, kThreads, 0, projection.weights,
+          projection.input, StripOutput::of(projection));
   });
 }
 

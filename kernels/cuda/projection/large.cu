@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/projection/epilogue.cuh"
+#include "kernels/cuda/staging.cuh"
 #include "kernels/cuda/tma.cuh"
 
 #if !YOKE_WGMMA
@@ -18,7 +19,7 @@ constexpr int kPanelRowBytes = 128;
 constexpr int kMaxStages = 8, kSharedBytes = 227 * 1024;
 
 struct alignas(1024) Shared {
-  uint4 staging[kConsumerWarps][16 * 8];  // Sixteen rows of a warp's output, swizzled like a panel.
+  uint4 staging[kConsumerWarps][kStagingVectors];
   Barrier filled[kMaxStages], released[kMaxStages];
   // The stages follow, each with its weights and then its inputs.
 };
@@ -28,7 +29,8 @@ struct Tiling {
   int bands;
   int row_tiles;
   int splits;
-  int weight_tiles;
+  int weight_tiles;  // Of one block of a cluster.
+  int cluster;
 
   [[nodiscard]] constexpr int turns() const { return row_tiles * splits * weight_tiles; }
   [[nodiscard]] constexpr int stage_bytes() const { return (width + bands * kBandRows) * kPanelRowBytes; }
@@ -61,15 +63,15 @@ struct Tile {
     const unsigned row_tiles = tiling.row_tiles, weight_tiles = tiling.weight_tiles, splits = tiling.splits;
     const unsigned rest = turn / row_tiles;
     first_row = turn % row_tiles * tiling.bands * kBandRows;
-    first_output = rest % weight_tiles * work.tile_outputs;
+    first_output = (rest % weight_tiles * tiling.cluster + blockIdx.x % tiling.cluster) * work.tile_outputs;
     split = rest / weight_tiles;
     panel = work.panels * split / splits;
     end_panel = work.panels * (split + 1) / splits;
   }
-  __device__ explicit Tile(const Work& work) : Tile(work, blockIdx.x) {}
+  __device__ explicit Tile(const Work& work) : Tile(work, blockIdx.x / work.tiling.cluster) {}
 
   __device__ bool exists(const Work& work) const { return split < work.tiling.splits; }
-  __device__ Tile next(const Work& work) const { return {work, turn + gridDim.x}; }
+  __device__ Tile next(const Work& work) const { return {work, turn + gridDim.x / work.tiling.cluster}; }
 };
 
 __device__ uint4* stage_memory(const Work& work, Shared& shared, const Cursor& at) {
@@ -94,8 +96,10 @@ struct Producer {
   }
 
   __device__ void fetch_inputs() const {
-    uint4* inputs = stage_memory(work, shared, at) + work.tiling.width * 8;
-    tma_load<false>(inputs, work.input_map, tile.first_row, tile.panel, shared.filled[at.stage]);
+    const Tiling& tiling = work.tiling;
+    const int row = blockIdx.x % tiling.cluster * tiling.bands * kBandRows / tiling.cluster;
+    tma_multicast(stage_memory(work, shared, at) + (tiling.width + row) * 8, work.input_map, tile.first_row + row,
+                  tile.panel, shared.filled[at.stage], tiling.cluster);
   }
 
   __device__ void advance() {
@@ -128,7 +132,7 @@ template <class T, bool kProduces, int kBands, int kCount>
 __device__ __forceinline__ void multiply_panels(const Work& work, Shared& shared, Producer& producer, Cursor& at,
                                                 int panels, int warp, float4 (&sums)[kBands][kCount]) {
   const auto release = [&](int stage) {
-    if (threadIdx.x % 32 == 0) shared.released[stage].arrive();
+    shared.released[stage].arrive_in_cluster(work.tiling.cluster);
     if (kProduces && warp == 0) producer.refill();
   };
   int previous = -1;
@@ -203,40 +207,6 @@ __device__ void add_bias(const Work& work, const Tile& tile, float4 (&sums)[kBan
   }
 }
 
-// Stores a warp's 16 rows of kCount results of mma(), which result(i) gives. They pass through shared memory, so that
-// whole cache lines leave.
-template <class Element, int kCount, class Result>
-__device__ void store_rows(const Work& work, const Tile& tile, int first_row, SharedTile<16> staging, Result result) {
-  constexpr int kVectorElements = 16 / sizeof(Element), kLineResults = kVectorElements;
-  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-  const int row = first_row + lane / 8, column = tile.first_output + lane % 8 * kVectorElements;
-  Element* first = static_cast<Element*>(work.output.data) + column +
-                   static_cast<std::size_t>(tile.split * work.rows + row) * work.output.stride;
-#pragma unroll
-  for (int line = 0; line < kCount; line += kLineResults) {
-#pragma unroll
-    for (int i = 0; i < kLineResults; ++i) {
-      if (line + i >= kCount) break;
-      const float4 values = result(line + i);
-      if constexpr (std::is_same_v<Element, float>) {
-        reinterpret_cast<float2*>(staging.at(g, 2 * i + t / 2))[t % 2] = {values.x, values.y};
-        reinterpret_cast<float2*>(staging.at(g + 8, 2 * i + t / 2))[t % 2] = {values.z, values.w};
-      } else {
-        reinterpret_cast<unsigned*>(staging.at(g, i))[t] = pack<Element>(values.x, values.y);
-        reinterpret_cast<unsigned*>(staging.at(g + 8, i))[t] = pack<Element>(values.z, values.w);
-      }
-    }
-    __syncwarp();
-    const bool exists = column + 8 * line < min(work.outputs, tile.first_output + 8 * kCount);
-#pragma unroll
-    for (int i = 0; i < 16; i += 4) {
-      const uint4 vector = *staging.at(i + lane / 8, lane % 8);
-      if (exists && row + i < work.rows) *reinterpret_cast<uint4*>(first + i * work.output.stride + 8 * line) = vector;
-    }
-    __syncwarp();
-  }
-}
-
 // Warpgroup g takes bands g and g + 2.
 template <class T, class Operand, int kWidth, int kBands, bool kProduces>
 __device__ void multiply_tiles(const Work& work, Shared& shared, Producer& producer, int warp) {
@@ -251,8 +221,11 @@ __device__ void multiply_tiles(const Work& work, Shared& shared, Producer& produ
     const auto store = [&]<class Element, int kResults>(Element, std::integral_constant<int, kResults>, auto result) {
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
-        store_rows<Element, kResults>(work, tile, tile.first_row + 2 * band * kBandRows + 16 * warp,
-                                      {shared.staging[warp]}, [&](int i) { return result(sums[band], i); });
+        const int row = tile.first_row + 2 * band * kBandRows + 16 * warp;
+        Element* first = static_cast<Element*>(work.output.data) + tile.first_output +
+                         static_cast<std::size_t>(tile.split * work.rows + row) * work.output.stride;
+        store_results<kResults>(first, work.output.stride, work.rows - row, work.outputs - tile.first_output,
+                                {shared.staging[warp]}, [&](int i) { return result(sums[band], i); });
       }
     };
     const auto plain = [](const float4(&band)[kCount], int i) { return band[i]; };
@@ -273,8 +246,6 @@ __device__ void multiply_tiles(const Work& work, Shared& shared, Producer& produ
 
 #endif
 
-// The sums of the widest tiles leave no registers for a warp that only feeds, so there the first warp does both.
-constexpr bool has_producer_warp(int width) { return width <= 160; }
 constexpr int threads_for(int width) { return (kConsumerWarps + (has_producer_warp(width) ? 4 : 0)) * 32; }
 
 template <class T, class Operand, int kWidth>
@@ -287,10 +258,10 @@ __global__ void __launch_bounds__(threads_for(kWidth), 1) large_kernel(const __g
   if (threadIdx.x == 0) prefetch_tensor_map(work.weight_map), prefetch_tensor_map(work.input_map);
   if (threadIdx.x < work.stages) {
     shared.filled[threadIdx.x].initialize(1);
-    shared.released[threadIdx.x].initialize(kConsumerWarps);
+    shared.released[threadIdx.x].initialize(kConsumerWarps * work.tiling.cluster);
     fence_async_proxy();
   }
-  __syncthreads();
+  work.tiling.cluster > 1 ? sync_cluster() : __syncthreads();
   Producer producer{work, shared};
   if (!kProduces && warp >= kConsumerWarps) {
     release_registers<40>();
@@ -308,6 +279,7 @@ __global__ void __launch_bounds__(threads_for(kWidth), 1) large_kernel(const __g
     } else {
       multiply_tiles<T, Operand, kWidth, 1, kProduces>(work, shared, producer, warp);
     }
+    if (work.tiling.cluster > 1) sync_cluster();
   }
 #endif
 }
@@ -323,11 +295,13 @@ auto kernel_of(int width, std::index_sequence<kIndex...> /*widths*/) {
 
 void project_large(const Launch& launch, const Projection& projection) {
   const auto& [plan, weights, input, epilogue, input_scales] = projection;
+  const int cluster = large_cluster(plan.tile_width);
   const Tiling tiling{.width = plan.tile_width,
                       .bands = plan.tile_rows / kBandRows,
                       .row_tiles = ceil_div(input.count, plan.tile_rows),
                       .splits = plan.splits,
-                      .weight_tiles = ceil_div(weights.rows, plan.tile_width)};
+                      .weight_tiles = ceil_div(weights.rows, cluster * plan.tile_width),
+                      .cluster = cluster};
   const int halves = epilogue.kind == Epilogue::Kind::gated ? 2 : 1, outputs = weights.rows / halves;
   const std::size_t row_bytes = weights.row_bytes();
   const int panels = row_bytes / kPanelRowBytes;
@@ -335,7 +309,7 @@ void project_large(const Launch& launch, const Projection& projection) {
       .weight_map = make_tensor_map(weights.values, {{{outputs, row_bytes, tiling.width / halves},
                                                       {panels, kPanelRowBytes, 1},
                                                       {halves, outputs * row_bytes, halves}}}),
-      .input_map = make_tensor_map(input.data, {{{input.count, std::size_t{2} * input.stride, plan.tile_rows},
+      .input_map = make_tensor_map(input.data, {{{input.count, std::size_t{2} * input.stride, plan.tile_rows / cluster},
                                                  {panels, kPanelRowBytes, 1},
                                                  {1, kPanelRowBytes, 1}}}),
       .tiling = tiling,
@@ -353,9 +327,10 @@ void project_large(const Launch& launch, const Projection& projection) {
   const bool fp8 = plan.quantizes_input;
   with_element(launch.dtype, [&]<class T>(T) {
     constexpr std::make_index_sequence<std::size(kLargeWidths)> kWidths;
-    start(launch, fp8 ? kernel_of<__nv_bfloat16, E4m3>(tiling.width, kWidths) : kernel_of<T, T>(tiling.width, kWidths),
-          std::min(tiling.turns(), launch.multiprocessors), threads_for(tiling.width),
-          sizeof(Shared) + work.stages * tiling.stage_bytes(), work);
+    start_clusters(launch,
+                   fp8 ? kernel_of<__nv_bfloat16, E4m3>(tiling.width, kWidths) : kernel_of<T, T>(tiling.width, kWidths),
+                   cluster * std::min(tiling.turns(), std::max(launch.multiprocessors / cluster, 1)), cluster,
+                   threads_for(tiling.width), sizeof(Shared) + work.stages * tiling.stage_bytes(), work);
   });
 }
 

@@ -30,12 +30,14 @@ int power_of_two_from(int value) { return static_cast<int>(std::bit_ceil(static_
 template <class Cost>
 ProjectionPlan plan_one_wave(const Problem& problem, Kernel kernel, int tile_rows, Cost cost) {
   const int k_tiles = ceil_div(problem.weights.columns, kTileK);
-  const int blocks = std::max(problem.multiprocessors / ceil_div(problem.rows, tile_rows), 1);
+  const int tiles = kernel == Kernel::int4_large ? kInt4LargeTiles : kMaxTiles;
+  const int cluster = kernel == Kernel::int4_large ? kLargeCluster : 1;
+  const int clusters = std::max(problem.multiprocessors / cluster / ceil_div(problem.rows, tile_rows), 1);
   ProjectionPlan best{};
   double least = INFINITY;
-  for (int splits = 1; splits <= std::max(std::min({problem.most_splits(), k_tiles, blocks}), 1); ++splits) {
-    const int all = round_up(ceil_div(problem.weights.rows, blocks / splits), kWeightRowAlignment);
-    const int width = round_up(ceil_div(all, ceil_div(all, 2 * kMaxTiles * kTilePairs)), kWeightRowAlignment);
+  for (int splits = 1; splits <= std::max(std::min({problem.most_splits(), k_tiles, clusters}), 1); ++splits) {
+    const int all = round_up(ceil_div(problem.weights.rows, clusters / splits * cluster), kWeightRowAlignment);
+    const int width = round_up(ceil_div(all, ceil_div(all, 2 * tiles * kTilePairs)), kWeightRowAlignment);
     const ProjectionPlan plan{
         .kernel = kernel, .tile_rows = tile_rows, .tile_width = width, .block_width = all, .splits = splits};
     if (const double charged = cost(plan, ceil_div(all, width), ceil_div(k_tiles, splits)); charged < least)
@@ -68,6 +70,20 @@ ProjectionPlan plan_quantized_batched(const Problem& problem) {
   return plan_one_wave(problem, Kernel::quantized_batched, std::clamp(power_of_two_from(problem.rows), 16, 128), cost);
 }
 
+// In cycles. A narrower tile is no quicker.
+ProjectionPlan plan_int4_large(const Problem& problem) {
+  const auto cost = [&](const ProjectionPlan& plan, int passes, int k_tiles) {
+    constexpr double kMultiplying = 4096, kStoring = 4096, kSumsInACycle = 3;
+    const double summing = plan.splits > 1 ? plan.block_width * plan.tile_rows / kSumsInACycle : 0;
+    return passes * (k_tiles * kMultiplying + kStoring) + summing;
+  };
+  return plan_one_wave(problem, Kernel::int4_large, kInt4LargeRows, cost);
+}
+
+bool suits_int4_large(const Problem& problem) {
+  return problem.weights.format == WeightFormat::int4 && problem.rows > kInt4LargeRows / 2;
+}
+
 bool suits_quantized_batched(const WeightShape& weights) {
   return weights.format == WeightFormat::int4 || (weights.format == WeightFormat::fp8 && weights.group_shift >= 6);
 }
@@ -82,7 +98,8 @@ ProjectionPlan plan_int4_tiled(const Problem& problem) {
 }
 
 int large_tiles(const Problem& problem, const ProjectionPlan& plan) {
-  return ceil_div(problem.rows, plan.tile_rows) * ceil_div(problem.weights.rows, plan.tile_width) * plan.splits;
+  const int weight_tiles = round_up(ceil_div(problem.weights.rows, plan.tile_width), large_cluster(plan.tile_width));
+  return ceil_div(problem.rows, plan.tile_rows) * weight_tiles * plan.splits;
 }
 
 // In cycles of one multiprocessor. A share of the fetching never overlaps, which favours wide tiles.
@@ -90,7 +107,8 @@ double large_cycles(const Problem& problem, const ProjectionPlan& plan) {
   constexpr double kFetchedBytes = 45, kStoredBytes = 16, kMemoryBytes = 2500, kSummedBytes = 1500;  // In a cycle.
   constexpr double kFetchShare = 0.05, kExtraKernel = 3000;
   const WeightShape& weights = problem.weights;
-  const int waves = ceil_div(large_tiles(problem, plan), problem.multiprocessors);
+  const int cluster = large_cluster(plan.tile_width);
+  const int waves = ceil_div(large_tiles(problem, plan) / cluster, std::max(problem.multiprocessors / cluster, 1));
   const double stages = waves * ceil_div(weights.columns / kPanel, plan.splits);
   const double fetching = stages * (plan.tile_width + plan.tile_rows) * 2 * kPanel / kFetchedBytes;
   const double longest = std::max({2 * stages * plan.tile_rows / kBandRows * plan.tile_width, fetching,
@@ -141,11 +159,11 @@ ProjectionPlan plan_projection(const WeightShape& weights, int rows, EpilogueKin
     plan.quantizes_input = true;
     return plan;
   }
+  if (card.wgmma && suits_int4_large(problem)) return plan_int4_large(problem);
   if (!dense) {
     // With many rows it pays to expand the weights for cuBLASLt.
     if (card.wgmma) return rows <= 512 && suits_quantized_batched(weights) ? plan_quantized_batched(problem) : kBlas;
-    return weights.format == WeightFormat::int4 && rows <= 128 && problem.most_splits() > 0 ? plan_int4_tiled(problem)
-                                                                                            : kBlas;
+    return weights.format == WeightFormat::int4 && rows <= 128 ? plan_int4_tiled(problem) : kBlas;
   }
   if (!card.wgmma) return kBlas;
   if (rows <= 64) return plan_batched(problem);
@@ -160,8 +178,9 @@ ProjectionPlan plan_invariant_projection(const WeightShape& weights, int rows, E
       .weights = weights, .rows = rows, .kind = kind, .multiprocessors = card.multiprocessors, .may_split = false};
   const bool dense = weights.format == WeightFormat::dense;
   if (card.wgmma && dense) return rows <= 64 ? plan_batched(problem) : plan_large(problem);
+  if (card.wgmma && suits_int4_large(problem)) return plan_int4_large(problem);
   if (card.wgmma && suits_quantized_batched(weights)) return plan_quantized_batched(problem);
-  if (weights.format == WeightFormat::int4 && kind != EpilogueKind::float32) return plan_int4_tiled(problem);
+  if (weights.format == WeightFormat::int4) return plan_int4_tiled(problem);
   return {.kernel = Kernel::skinny, .tile_rows = dense ? 16 : 8};
 }
 

@@ -39,11 +39,19 @@ inline constexpr int kTileK = 256, kTilePairs = 32, kMaxTiles = 4;
 // The large kernel's K tile. A band is the input rows of one MMA, and a tile has two to four.
 inline constexpr int kPanel = 64, kBandRows = 64, kMaxBands = 4;
 inline constexpr int kLargeWidths[] = {96, 112, 128, 144, 160, 192, 224};
+// The sums of its widest tiles leave no registers for a warp that only fetches, so there the first warp does both.
+constexpr bool has_producer_warp(int large_width) { return large_width <= 160; }
+// Blocks of a large kernel that take the same inputs, and each fetch a part of them for all. That saves power, which
+// is what limits their speed. It needs a producer warp.
+inline constexpr int kLargeCluster = 2;
+constexpr int large_cluster(int width) { return has_producer_warp(width) ? kLargeCluster : 1; }
+// Of the large int4 kernel.
+inline constexpr int kInt4LargeRows = 256, kInt4LargeTiles = 2;
 // Of the tiled int4 kernel.
 inline constexpr int kTiledWidth = 128, kTiledColumns = 128, kTiledResidentBlocks = 2;
 
 struct ProjectionPlan {
-  enum class Kernel : std::uint8_t { skinny, batched, large, quantized_batched, int4_tiled, blas };
+  enum class Kernel : std::uint8_t { skinny, batched, large, quantized_batched, int4_large, int4_tiled, blas };
   Kernel kernel;
   int tile_rows = 0;             // Input rows that a block takes at a time.
   int tile_width = 0;            // Weight rows that it takes at a time.
@@ -56,7 +64,7 @@ struct ProjectionPlan {
   // Whether the kernel itself can apply the epilogue.
   [[nodiscard]] constexpr bool fuses(EpilogueKind kind) const {
     if (kind == EpilogueKind::rotated) return rotates;
-    return splits == 1 && (kind != EpilogueKind::gated || (kernel != Kernel::blas && kernel != Kernel::int4_tiled));
+    return splits == 1 && (kind != EpilogueKind::gated || kernel != Kernel::blas);
   }
 };
 

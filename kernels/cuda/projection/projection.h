@@ -68,6 +68,7 @@ void project_skinny(const Launch& launch, const Projection& projection, const De
 void project_batched(const Launch& launch, const Projection& projection);
 void project_large(const Launch& launch, const Projection& projection);
 void project_quantized_batched(const Launch& launch, const Projection& projection);
+void project_int4_large(const Launch& launch, const Projection& projection);
 void project_int4_tiled(const Launch& launch, const Projection& projection);
 
 // The plain epilogue or, with an activation, the gated one, for `width` columns of output.

@@ -99,14 +99,19 @@ __device__ inline uint4 expand_nibbles(unsigned codes, unsigned group) {
     return expand_e2m1<T>(codes, pack<T>(__uint_as_float(group), __uint_as_float(group)));
 }
 
+// Where shared memory keeps a vector of an input row. Eight lanes read vectors 4t + word of two rows, and must meet
+// every bank. The halves of a sector stay together, or each would be fetched on its own.
+__device__ inline int swizzled_input(int row, int vector) { return vector ^ vector / 8 % 2 * 2 ^ row % 2; }
+
 // A lane's 32 columns of one row. They lie in one group.
 struct CodeRun {
   uint4 codes;
   unsigned group;
 
-  __device__ static CodeRun load(const Weights& weights, int row, int column) {
-    return {load_streaming(static_cast<const uint4*>(weights.values) + row * (weights.columns / 32) + column / 32),
-            __ldg(weights.groups + row * weights.group_count() + (column >> weights.group_shift))};
+  __device__ static CodeRun load(const Weights& weights, unsigned row, unsigned column) {
+    const uint4* codes = static_cast<const uint4*>(weights.values) + (row * (weights.columns / 32U) + column / 32);
+    return {load_streaming(codes),
+            __ldg(weights.groups + (row * weights.group_count() + (column >> weights.group_shift)))};
   }
 
   template <class T, WeightFormat kFormat = WeightFormat::int4>

@@ -1,8 +1,7 @@
 // The projection of up to a few hundred rows by int4 or block-scaled FP8 weights, on Hopper. Its cost is the
 // instructions that expand the codes, so each of four warpgroups keeps one tile, and a stage holds a whole K tile. The
 // last warp also fills the stages.
-#include "kernels/cuda/projection/batched.cuh"
-#include "kernels/cuda/projection/quantized.cuh"
+#include "kernels/cuda/projection/quantized_batched.cuh"
 
 #if !YOKE_WGMMA
 #pragma nv_diag_suppress 177  // The kernel is empty here, so most of this file goes unused.
@@ -12,7 +11,6 @@ namespace yoke::cuda {
 namespace {
 
 constexpr int kWarps = 4 * kMaxTiles;
-constexpr int kRuns = 8;  // In a K tile. A run is one vector of codes: kRun columns, 32 of int4 or 16 of FP8.
 
 template <int kRows, int kRun>
 struct alignas(1024) Shared {
@@ -74,30 +72,6 @@ struct Producer {
   }
 };
 
-// A K tile's group words for one pair, spread over its four lanes. kGroupRuns runs share a word.
-template <int kRun, int kGroupRuns>
-struct Groups {
-  static constexpr int kCount = kRuns / kGroupRuns;
-  unsigned words[kCount / 2];
-
-  __device__ static Groups load(const Weights& weights, int pair, int k_tile) {
-    const int count = weights.group_count(), lane = threadIdx.x % 4;
-    const std::uint32_t* row = weights.groups + (pair + lane % 2 * (weights.rows / 2)) * count;
-    Groups groups;
-#pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      const int column = (k_tile * kRuns + (2 * i + lane / 2) * kGroupRuns) * kRun;
-      groups.words[i] = __ldg(row + min(column >> weights.group_shift, count - 1));
-    }
-    return groups;
-  }
-
-  __device__ unsigned word(int group, int half) const {
-    return __shfl_sync(kAllLanes, words[group / 2], group % 2 * 2 + half, 4);
-  }
-};
-
-// The four lanes of a row read the same codes, and each takes from a word the two that the tensor cores want of it.
 // Calls midway() once the first products are under way.
 template <class T, int kRows, int kRun, int kGroupRuns, class Midway>
 __device__ __forceinline__ void multiply_k_tile(const uint4* low_row, const uint4* high_row,
@@ -105,7 +79,7 @@ __device__ __forceinline__ void multiply_k_tile(const uint4* low_row, const uint
                                                 float4 (&sums)[kRows / 8], Midway midway) {
   // Runs that are expanded while the tensor cores work on those before.
   constexpr int kSteps = kRun / 16, kBatch = (kRows * 32 > 64 * kRun ? 2 : 4) / kSteps;
-  const int swizzle = threadIdx.x % 32 / 4, shift = threadIdx.x % 4 * 4;
+  const int swizzle = threadIdx.x % 32 / 4, first_byte = threadIdx.x % 4 * 2;
   const std::uint64_t first_input = inputs.operand(0, 0);
   unsigned low_group = 0, high_group = 0;
 #pragma unroll
@@ -117,16 +91,10 @@ __device__ __forceinline__ void multiply_k_tile(const uint4* low_row, const uint
       if (run % kGroupRuns == 0)
         low_group = groups.word(run / kGroupRuns, 0), high_group = groups.word(run / kGroupRuns, 1);
       const uint4 low = low_row[run ^ swizzle], high = high_row[run ^ swizzle];
-      const auto expand = [&](unsigned low_codes, unsigned high_codes, unsigned next_low, unsigned next_high) {
-        return uint4{
-            expand_codes<T>(low_codes >> shift, low_group).x, expand_codes<T>(high_codes >> shift, high_group).x,
-            expand_codes<T>(next_low >> shift, low_group).x, expand_codes<T>(next_high >> shift, high_group).x};
-      };
       if constexpr (kSteps == 2) {
-        operands[2 * i] = expand(low.x, high.x, low.y, high.y);
-        operands[2 * i + 1] = expand(low.z, high.z, low.w, high.w);
+        expand_run<T>(low, high, low_group, high_group, operands + 2 * i);
       } else {
-        const unsigned selector = e4m3_selector(shift / 2, shift / 2 + 1);
+        const unsigned selector = e4m3_selector(first_byte, first_byte + 1);
         const unsigned low_factor = e4m3_factor<T>(__uint_as_float(low_group)),
                        high_factor = e4m3_factor<T>(__uint_as_float(high_group));
         operands[i] = {
@@ -197,7 +165,7 @@ __global__ void __maxnreg__(kRun == 16 && kRows <= 64 ? 96 : 128)
     }
     pin(sums);
     // A strip that does not exist was multiplied too, out of whatever its memory held.
-    if (8 * warp < pairs) store_strip<T>(work, pass + 8 * warp, sums);
+    if (8 * warp < pairs) store_strip<T>(work.output, pass + 8 * warp, sums);
   }
 #endif
 }
@@ -206,9 +174,13 @@ template <class T, int kRows>
 BatchedKernel kernel_of(const Projection& projection) {
   const int pairs = projection.plan.tile_width / 2;
   if (projection.weights.format == WeightFormat::fp8)
-    return {quantized_kernel<T, kRows, 16, 4>, kWarps * 32, sizeof(Shared<kRows, 16>), 1, pairs};
+    return {quantized_kernel<T, kRows, 16, 4>, kWarps * 32, sizeof(Shared<kRows, 16>), 1, pairs, 2};
   return {projection.weights.group_shift >= 7 ? quantized_kernel<T, kRows, 32, 4> : quantized_kernel<T, kRows, 32, 1>,
-          kWarps * 32, sizeof(Shared<kRows, 32>), 1, pairs};
+          kWarps * 32,
+          sizeof(Shared<kRows, 32>),
+          1,
+          pairs,
+          4};
 }
 
 }  // namespace

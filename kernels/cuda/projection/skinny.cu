@@ -3,8 +3,6 @@
 // ends.
 #include <algorithm>
 
-#include "kernels/cuda/norm/deferred.cuh"
-#include "kernels/cuda/projection/epilogue.cuh"
 #include "kernels/cuda/projection/skinny_chunks.cuh"
 
 namespace yoke::cuda {
@@ -37,48 +35,6 @@ __device__ void save_tile(float4 tile, float2* sums) {
   }
 }
 
-// A storing thread's part in the norms on both sides of the projection. It lives in shared memory, and is filled in
-// the background, so that it costs the main loop no registers.
-struct NormPart {
-  Squares squares;
-  float2 residual;
-  float2 weight;
-
-  __device__ void fetch(const DeferredNorm& before, const DeferredNorm& after, int stride, int row, int pair) {
-    // Through L1, as every block reads the same address.
-    if (before.squares != nullptr) cp_async_cached<sizeof(Squares)>(&squares, before.squares + row);
-    if (after.squares == nullptr) return;
-    const auto fetch_element = [&](int column, float& old, float& factor) {
-      cp_async_cached(&old, after.residual + row * stride + column);
-      cp_async_cached(&factor, after.weight + min(column, after.hidden - 1));
-    };
-    fetch_element(2 * pair, residual.x, weight.x);
-    fetch_element(2 * pair + 1, residual.y, weight.y);
-    if (pair == 0) after.next_squares[row] = {};
-  }
-
-  __device__ float2 end_norm(const DeferredNorm& norm, float2 sums) const {
-    const float scale = inverse_rms(norm, squares);
-    return {sums.x * scale, sums.y * scale};
-  }
-
-  // A row's kPairs threads are neighbours, and call this together.
-  template <int kPairs>
-  __device__ float2 begin_norm(const DeferredNorm& norm, int stride, int row, int pair, float2 sums) const {
-    const float2 values{residual.x + norm.update_scale * sums.x, residual.y + norm.update_scale * sums.y};
-    *reinterpret_cast<float2*>(norm.residual + row * stride + 2 * pair) = values;
-    float total = values.x * values.x + values.y * values.y;
-    const unsigned row_lanes = ((1U << kPairs) - 1) << (threadIdx.x % 32 / kPairs * kPairs);
-    for (int distance = 1; distance < kPairs; distance *= 2) total += __shfl_xor_sync(row_lanes, total, distance);
-    if (threadIdx.x % kPairs == 0) add_squares(norm.squares[row], total);
-    return {values.x * weight.x, values.y * weight.y};
-  }
-};
-
-struct Norms {
-  DeferredNorm before, after;
-};
-
 template <class T, class Chunk>
 __global__ void __maxnreg__(Chunk::kRegisters)
     skinny_kernel(Weights weights, Rows input, Epilogue epilogue, Norms norms) {
@@ -102,8 +58,7 @@ __global__ void __maxnreg__(Chunk::kRegisters)
   // After the norm's loads, the inputs' can be held up until the weights arrive. Before them, they take registers.
   constexpr bool kInputsFirst = Chunk::kRegisters > 64;
   if (kInputsFirst) chunk.load_inputs(weights, input, column < weights.columns ? column : 0);
-  if (kTakesNorms && stores)
-    norm_parts[threadIdx.x].fetch(norms.before, norms.after, epilogue.output.stride, row, pair);
+  if (kTakesNorms && stores) norm_parts[threadIdx.x].fetch(norms, epilogue, row, pair);
 
   if (!kInputsFirst && column < weights.columns) chunk.load_inputs(weights, input, column);
   float4 sums[Chunk::kTiles] = {};
@@ -127,15 +82,20 @@ __global__ void __maxnreg__(Chunk::kRegisters)
   float2 total{};
 #pragma unroll 4
   for (int from = 0; from < warps; ++from) total = total + warp_sums[from * kOutputs<Chunk> + threadIdx.x];
-  cp_async_commit();
-  cp_async_wait<0>();
-  if (kTakesNorms && norms.before.squares != nullptr) total = norm_parts[threadIdx.x].end_norm(norms.before, total);
-  total = total + targets[threadIdx.x].bias;
-  if (kTakesNorms && norms.after.squares != nullptr) {
-    total = norm_parts[threadIdx.x].template begin_norm<kPairs<Chunk>>(norms.after, epilogue.output.stride, row, pair,
-                                                                       total);
+  if constexpr (kTakesNorms) {
+    norm_parts[threadIdx.x].template store<kPairs<Chunk>>(norms, epilogue, targets[threadIdx.x], row, pair, total);
+  } else {
+    targets[threadIdx.x].store(epilogue, total + targets[threadIdx.x].bias);
   }
-  targets[threadIdx.x].store(epilogue, total);
+}
+
+// Few warps are resident with five to eight rows, so idle ones and a ragged last wave both show. One wave of narrow
+// blocks is best, and otherwise a width that divides the chunks evenly.
+template <class Chunk>
+int fitted_warps(const Launch& launch, int blocks, int chunks) {
+  constexpr int kResidentWarps = 512 / Chunk::kRegisters * 4;
+  if (const int warps = kResidentWarps / ceil_div(blocks, launch.multiprocessors); warps >= 4) return warps;
+  return std::ranges::min({8, 10, 7}, {}, [&](int warps) { return round_up(chunks, warps); });
 }
 
 template <class T, class Chunk>
@@ -149,7 +109,9 @@ void start_skinny(const Launch& launch, const Weights& weights, Rows input, cons
                          : blocks < 2 * launch.multiprocessors  ? in_half
                          : blocks <= 4 * launch.multiprocessors ? std::max(Chunk::kWarps, 5)
                                                                 : Chunk::kWarps;
-  const int rounds = ceil_div(chunks, most_warps);
+  const int rounds = ceil_div(chunks, Chunk::kTiles == 2 && blocks > 4 * launch.multiprocessors
+                                          ? fitted_warps<Chunk>(launch, blocks, chunks)
+                                          : most_warps);
   const int warps = std::max(ceil_div(chunks, rounds), ceil_div(kOutputs<Chunk>, 32));
   start(launch, skinny_kernel<T, Chunk>, blocks, warps * 32, warps * kOutputs<Chunk> * sizeof(float2), weights, input,
         epilogue, norms);
@@ -162,13 +124,10 @@ auto choose_fp8(int rows) {
 
 template <class T>
 auto choose_skinny(const Weights& weights, int rows) {
-  if (weights.format == WeightFormat::mxfp4) return start_skinny<T, NibbleChunk<T, WeightFormat::mxfp4>>;
   if (weights.format == WeightFormat::fp8)
     return weights.has_row_scales() ? choose_fp8<T, true>(rows) : choose_fp8<T, false>(rows);
-  if (weights.format == WeightFormat::int4) {
-    if (weights.group_shift < 7 || rows > 2) return start_skinny<T, NibbleChunk<T, WeightFormat::int4>>;
+  if (weights.format == WeightFormat::int4)
     return rows == 1 ? start_skinny<T, RawInt4Chunk<T, 2>> : start_skinny<T, RawInt4Chunk<T, 1>>;
-  }
   if (rows <= 2 && weights.columns > 2048) return start_skinny<T, DenseChunk<T, 1, 4>>;
   if (rows <= 4) return start_skinny<T, DenseChunk<T, 1, 2>>;
   return rows <= 8 ? start_skinny<T, DenseChunk<T, 2, 2>> : start_skinny<T, DenseChunk<T, 4, 2>>;
@@ -178,6 +137,10 @@ auto choose_skinny(const Weights& weights, int rows) {
 
 void project_skinny(const Launch& launch, const Projection& projection, const DeferredNorm& before,
                     const DeferredNorm& after) {
+  const Weights& weights = projection.weights;
+  const bool is_raw =
+      weights.format == WeightFormat::int4 && weights.group_shift >= 7 && projection.plan.tile_rows <= 2;
+  if (bits_of(weights.format) == 4 && !is_raw) return project_nibbles(launch, projection, {before, after});
   with_element(launch.dtype, [&]<class T>(T) {
     const auto start_kernel = choose_skinny<T>(projection.weights, projection.plan.tile_rows);
     start_kernel(launch, projection.weights, projection.input, projection.epilogue, Norms{before, after});

@@ -10,12 +10,9 @@
 //   MMA row 0, pair 0 in a:  x  .  x  .  x  .  x  .
 //   MMA row 1, pair 0 in b:  .  x  .  x  .  x  .  x      (rows 8 to 15 hold the pairs' second weight rows)
 #include "kernels/cuda/projection/quantized.cuh"
+#include "kernels/cuda/projection/skinny.cuh"
 
 namespace yoke::cuda {
-
-__device__ inline const uint4* input_vector(Rows inputs, unsigned row, unsigned column) {
-  return static_cast<const uint4*>(inputs.data) + (row * inputs.stride + column) / 8;
-}
 
 template <class T, int kTileCount, int kSegmentCount>
 struct DenseChunk {
@@ -111,44 +108,6 @@ struct Fp8Chunk {
     const float2 by = kRowScales ? bits_as<float2>(scales[0]) : float2{1, 1};
     sums[0] = {sums[0].x + by.x * chunk.x, sums[0].y + by.x * chunk.y, sums[0].z + by.y * chunk.z,
                sums[0].w + by.y * chunk.w};
-  }
-
-  __device__ void finish(float4 (&)[1]) {}
-};
-
-// Four-bit codes of any group size and up to eight input rows: the codes are expanded to weights first.
-template <class T, WeightFormat kFormat>
-struct NibbleChunk {
-  static constexpr int kTiles = 1, kSegments = 1, kRuns = 2;
-  static constexpr int kColumns = 128 * kRuns, kRegisters = 80, kWarps = 8;
-  CodeRun low[kRuns], high[kRuns];
-  uint4 input[kRuns][4];
-
-  __device__ void load_weights(const Weights& weights, int2 rows, int column) {
-#pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
-      const int first = min(column + 128 * i, weights.columns - 128) + threadIdx.x % 4 * 32;
-      low[i] = CodeRun::load(weights, rows.x, first);
-      high[i] = CodeRun::load(weights, rows.y, first);
-    }
-  }
-
-  __device__ void load_inputs(const Weights& weights, Rows inputs, int column) {
-    const int row = threadIdx.x % 32 / 4;
-    const uint4* first = input_vector(inputs, row, column) + threadIdx.x % 4 * 4;
-#pragma unroll
-    for (int i = 0; i < 4 * kRuns; ++i) {
-      const bool present = row < inputs.count && column + i / 4 * 128 < weights.columns;
-      input[i / 4][i % 4] = present ? first[i / 4 * 16 + i % 4] : uint4{};
-    }
-  }
-
-  __device__ void multiply(const Weights&, int, float4 (&sums)[1]) {
-#pragma unroll
-    for (int i = 0; i < 4 * kRuns; ++i) {
-      mma_vectors<T>(sums[0], low[i / 4].template expand<T, kFormat>(i % 4),
-                     high[i / 4].template expand<T, kFormat>(i % 4), input[i / 4][i % 4]);
-    }
   }
 
   __device__ void finish(float4 (&)[1]) {}

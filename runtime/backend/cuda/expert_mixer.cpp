@@ -11,7 +11,6 @@ ExpertMixer::ExpertMixer(const DeviceParts& parts, Projector& projector, const L
       projector_(projector),
       shape_(shape.experts),
       max_rows_(shape.limits.rows),
-      shared_bytes_(static_cast<int>(parts.device.properties().sharedMemPerMultiprocessor)),
       logits_(allocate_device(bytes.per_expert)),
       counts_(stream_.allocate_zeroed(sizeof(int) * (shape_.held + 1) * kCounterStride)),
       assignments_(allocate_device(bytes.per_expert)),
@@ -97,11 +96,10 @@ bool ExpertMixer::run_routed(const ExpertLayer& layer, ProjectionInput input, co
     return deferred.squares != nullptr;
   }
 
-  GroupedTiling tiling{.tokens = expert_tile_tokens(tokens, shape_.per_token, shape_.count, stream_.features().wgmma),
-                       .shared_bytes = shared_bytes_};
+  const int tile_tokens = expert_tile_tokens(tokens, shape_.per_token, shape_.count, stream_.features().wgmma);
   route(stream_.launch(), args);
-  project_grouped(stream_.launch(), args, tiling, true);
-  project_grouped(stream_.launch(), args, tiling, false);
+  project_grouped(stream_.launch(), args, tile_tokens, true);
+  project_grouped(stream_.launch(), args, tile_tokens, false);
   const bool normalizes = is_only_rank_ && norm.is_plain() && layer.shared.down == nullptr;
   combine_experts(stream_.launch(), args, norm, normalizes);
   return normalizes;

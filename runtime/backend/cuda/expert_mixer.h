@@ -34,7 +34,6 @@ class ExpertMixer {
   Projector& projector_;
   ExpertShape shape_;
   int max_rows_;
-  int shared_bytes_;
   DeviceMemory logits_, counts_, assignments_, weights_, gated_, outputs_, branches_, experts_read_;
 };
 

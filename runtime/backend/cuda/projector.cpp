@@ -81,6 +81,7 @@ Splits Projector::start(const ProjectionPlan& plan, const WeightBlock& block, co
   if (plan.kernel == Kernel::batched) project_batched(stream_.launch(), projection);
   if (plan.kernel == Kernel::large) project_large(stream_.launch(), projection);
   if (plan.kernel == Kernel::quantized_batched) project_quantized_batched(stream_.launch(), projection);
+  if (plan.kernel == Kernel::int4_large) project_int4_large(stream_.launch(), projection);
   if (plan.kernel == Kernel::int4_tiled) project_int4_tiled(stream_.launch(), projection);
   if (plan.kernel == Kernel::blas) project_with_blas(projection);
   return {projection.epilogue.output, plan.splits};

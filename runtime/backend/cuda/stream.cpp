@@ -41,10 +41,12 @@ void poll_until(const std::function<bool()>& done, const std::function<void()>& 
 Stream::Stream(const Device& device, std::function<void()> watch)
     : watch_(std::move(watch)),
       multiprocessors_(device.properties().multiProcessorCount),
+      shared_bytes_(static_cast<int>(device.properties().sharedMemPerMultiprocessor)),
       features_(require_kernels(device.properties())) {}
 
 Launch Stream::launch() {
-  return {stream_.get(), dtype_, multiprocessors_, std::exchange(follows_kernel_, true) && features_.overlap};
+  return {stream_.get(), dtype_, multiprocessors_, std::exchange(follows_kernel_, true) && features_.overlap,
+          shared_bytes_};
 }
 
 cudaStream_t Stream::handle() {

@@ -43,6 +43,7 @@ class Stream {
   std::function<void()> watch_;
   DType dtype_ = DType::bfloat16;
   int multiprocessors_;
+  int shared_bytes_;
   Features features_;
   bool follows_kernel_ = false;
 };

@@ -19,9 +19,10 @@ TEST_CASE("a projection's kernel follows its format, its rows and the card") {
   CHECK(kernel(dense, 2048, kH200) == Kernel::large);
   CHECK(kernel(dense, 16, kA100) == Kernel::skinny);
   CHECK(kernel(dense, 17, kA100) == Kernel::blas);
-  CHECK(kernel(int4, 512, kH200) == Kernel::quantized_batched);
-  CHECK(kernel(int4, 513, kH200) == Kernel::blas);
+  CHECK(kernel(int4, 128, kH200) == Kernel::quantized_batched);
+  CHECK(kernel(int4, 129, kH200) == Kernel::int4_large);
   CHECK(kernel(int4, 64, kA100) == Kernel::int4_tiled);
+  CHECK(kernel(int4, 129, kA100) == Kernel::blas);
 }
 
 TEST_CASE("every plan fits its card and its scratch") {
@@ -29,7 +30,7 @@ TEST_CASE("every plan fits its card and its scratch") {
   const WeightFormat format = GENERATE(WeightFormat::dense, WeightFormat::int4, WeightFormat::fp8);
   const EpilogueKind kind = GENERATE(EpilogueKind::plain, EpilogueKind::float32, EpilogueKind::gated);
   for (const auto& [outputs, inputs] : {std::pair{32, 128}, {4096, 14336}, {6144, 4096}, {128256, 4096}}) {
-    for (const int rows : {1, 9, 33, 64, 65, 128, 300, 512, 8192}) {
+    for (const int rows : {1, 9, 33, 64, 65, 128, 300, 512, 1024, 8192}) {
       CAPTURE(outputs, inputs, rows);
       const ProjectionPlan plan = plan_projection({format, outputs, inputs, 7}, rows, kind, card);
       REQUIRE(plan.splits >= 1);
@@ -37,11 +38,14 @@ TEST_CASE("every plan fits its card and its scratch") {
         CHECK(kind != EpilogueKind::float32);
         CHECK(sizeof(float) * plan.splits * rows * padded_width(outputs) <= kPartialSumBytes);
       }
-      const bool one_wave = plan.kernel == Kernel::batched || plan.kernel == Kernel::quantized_batched;
+      const bool is_int4_large = plan.kernel == Kernel::int4_large;
+      const bool one_wave = plan.kernel == Kernel::batched || plan.kernel == Kernel::quantized_batched || is_int4_large;
       if (one_wave || plan.kernel == Kernel::large) CHECK(card.wgmma);
       if (!one_wave) continue;
-      CHECK(plan.tile_width <= 2 * kMaxTiles * kTilePairs);
-      CHECK(ceil_div(rows, plan.tile_rows) * plan.splits * ceil_div(outputs, plan.block_width) <= card.multiprocessors);
+      CHECK(plan.tile_width <= 2 * (is_int4_large ? kInt4LargeTiles : kMaxTiles) * kTilePairs);
+      const int cluster = is_int4_large ? kLargeCluster : 1, row_tiles = ceil_div(rows, plan.tile_rows);
+      const int blocks = row_tiles * plan.splits * round_up(ceil_div(outputs, plan.block_width), cluster);
+      CHECK(blocks <= std::max(card.multiprocessors, row_tiles * cluster));
     }
   }
 }
@@ -54,7 +58,10 @@ TEST_CASE("an invariant plan keeps one order of adding at every row count") {
   const ProjectionPlan first = plan_invariant_projection(weights, 1, kind, card);
   for (const int rows : {1, 9, 33, 64, 65, 128, 300, 513, 8192}) {
     const ProjectionPlan plan = plan_invariant_projection(weights, rows, kind, card);
-    CHECK((plan.kernel == Kernel::large ? Kernel::batched : plan.kernel) == first.kernel);
+    const Kernel for_few_rows = plan.kernel == Kernel::large        ? Kernel::batched
+                                : plan.kernel == Kernel::int4_large ? Kernel::quantized_batched
+                                                                    : plan.kernel;
+    CHECK(for_few_rows == first.kernel);
     CHECK((plan.kernel != Kernel::blas && plan.splits == 1 && !plan.quantizes_input && !plan.rotates));
     if (plan.kernel == Kernel::skinny) CHECK(plan.tile_rows == first.tile_rows);
   }
