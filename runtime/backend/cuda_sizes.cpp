@@ -50,7 +50,7 @@ std::size_t expert_matrix_bytes(const MatrixShape& shape, DType /*dtype*/) {
 }
 
 std::size_t executor_bytes(const LocalShape& shape, int tensor_ranks) {
-  constexpr std::size_t kSmallBuffers = std::size_t{32} << 20;
+  constexpr std::size_t kSmallBuffers = std::size_t{48} << 20;
   const BufferBytes bytes(shape, tensor_ranks);
   const std::size_t heads =
       head_bytes(shape, shape.heads) + (shape.window_heads != shape.heads ? head_bytes(shape, shape.window_heads) : 0);

@@ -168,10 +168,22 @@ struct Row {
     for_each_batch<kWhole>([&](auto visit) { visit(body); });
   }
 
-  template <bool kWhole = false>
+  // Of the logits in this block's slice that the cut keeps.
+  template <class Body>
+  __device__ void for_each_kept(const Cut& cut, Body body) const {
+    for_each_batch<false>([&](auto visit) {
+      float peak = -INFINITY;
+      visit([&](int, float logit) { peak = fmaxf(peak, logit); });
+      if (cut.key(peak) > cut.last_key) return;
+      visit([&](int token, float logit) {
+        if (cut.key(logit) <= cut.last_key) body(token, logit);
+      });
+    });
+  }
+
   __device__ Survey survey() const {
     Survey sum;
-    for_each_batch<kWhole>([&](auto visit) {
+    for_each_batch<false>([&](auto visit) {
       const float old_top = sum.top.score;
       visit([&](int token, float logit) {
         if (logit > sum.top.score) sum.top = {logit, token};
@@ -220,11 +232,43 @@ __device__ void sync_cutters() {
 #endif
 }
 
-__device__ uint2 read_from_cutter([[maybe_unused]] int block, const unsigned* shared) {
+template <class Value>
+__device__ Value read_from_cutter([[maybe_unused]] int block, const Value* shared) {
 #if __CUDA_ARCH__ >= 900
   shared = cooperative_groups::this_cluster().map_shared_rank(shared, block);
 #endif
-  return *reinterpret_cast<const uint2*>(shared);
+  return *shared;
+}
+
+// Of a row's finite logits.
+struct alignas(16) Extent {
+  float top = -FLT_MAX;
+  float bottom = FLT_MAX;
+  float floor = FLT_MAX;  // Some given number of logits are at least this.
+
+  __device__ Extent operator+(const Extent& other) const {
+    return {fmaxf(top, other.top), fminf(bottom, other.bottom), fminf(floor, other.floor)};
+  }
+};
+
+// The threads form `count` groups or more, and the least of the groups' largest logits is a floor that few others
+// reach.
+__device__ Extent measure_extent(const Row& row, int count) {
+  __shared__ Extent of_block;
+  Extent extent;
+  row.for_each_logit([&](int, float logit) { extent = extent + Extent{logit, logit == -INFINITY ? FLT_MAX : logit}; });
+  extent.floor = count <= kCutThreads ? extent.top : -FLT_MAX;
+  for (int lanes = 2; lanes <= 32 && count <= kCutThreads / lanes; lanes *= 2)
+    extent.floor = fmaxf(extent.floor, __shfl_xor_sync(kAllLanes, extent.floor, lanes / 2));
+  extent = block_sum(extent);
+  if (threadIdx.x == 0) of_block = extent;
+  sync_cutters();
+  for (int block = 0; block < gridDim.x; ++block) {
+    const Extent other = read_from_cutter(block, &of_block);
+    extent = {fmaxf(extent.top, other.top), fminf(extent.bottom, other.bottom), fmaxf(extent.floor, other.floor)};
+  }
+  sync_cutters();
+  return extent;
 }
 
 // The smallest key at which the weights of all keys up to it reach target(their total), by radix selection.
@@ -236,6 +280,7 @@ __device__ unsigned select_key(const Row& row, const Cut& cut, Weight weight, Ta
   __shared__ __align__(8) unsigned low_words[kBins], carries[kBins];
   __shared__ std::uint64_t warp_totals[32], still_needed;
   __shared__ unsigned chosen_bin;
+  __shared__ bool takes_whole_bin;
   unsigned begin = 0, width = UINT32_MAX;  // The keys in [begin, begin + width] remain.
   std::uint64_t needed = 0;
 #pragma unroll 1
@@ -243,10 +288,10 @@ __device__ unsigned select_key(const Row& row, const Cut& cut, Weight weight, Ta
     const int bin_shift = max(shift, 0), bin = 2 * threadIdx.x;
     low_words[bin] = low_words[bin + 1] = carries[bin] = carries[bin + 1] = 0;
     __syncthreads();
-    const unsigned last_offset = min(width, cut.last_key - begin);
-    row.for_each_logit([&](int, float logit) {
+    const Cut remaining{cut.top, cut.keys_per_logit, begin + min(width, cut.last_key - begin)};
+    row.for_each_kept(remaining, [&](int, float logit) {
+      if (cut.key(logit) < begin) return;
       const unsigned offset = cut.key(logit) - begin;
-      if (offset > last_offset) return;
       const unsigned amount = weight(logit);
       if (amount != 0 && atomicAdd(&low_words[offset >> bin_shift], amount) > ~amount) {
         atomicAdd(&carries[offset >> bin_shift], 1);
@@ -257,7 +302,8 @@ __device__ unsigned select_key(const Row& row, const Cut& cut, Weight weight, Ta
     std::uint64_t first = 0, both = 0;
 #pragma unroll 4
     for (int block = 0; block < gridDim.x; ++block) {
-      const uint2 low = read_from_cutter(block, low_words + bin), high = read_from_cutter(block, carries + bin);
+      const uint2 low = read_from_cutter(block, reinterpret_cast<const uint2*>(low_words + bin));
+      const uint2 high = read_from_cutter(block, reinterpret_cast<const uint2*>(carries + bin));
       first += std::uint64_t{high.x} << 32 | low.x;
       both += std::uint64_t{high.y} << 32 | low.y;
     }
@@ -279,11 +325,13 @@ __device__ unsigned select_key(const Row& row, const Cut& cut, Weight weight, Ta
       const bool in_first = needed <= before + first;
       chosen_bin = in_first ? bin : bin + 1;
       still_needed = needed - before - (in_first ? 0 : first);
+      takes_whole_bin = needed == (in_first ? before + first : through);
     }
     __syncthreads();
     begin += chosen_bin << bin_shift;
     width = (1U << bin_shift) - 1;
     needed = still_needed;
+    if (takes_whole_bin) return min(begin + width, cut.last_key);
   }
   return begin;
 }
@@ -348,7 +396,7 @@ __global__ void __launch_bounds__(kCutThreads) cut_kernel(const __grid_constant_
   const SampleRequest& request = row.request;
   const bool leads = blockIdx.x == 0;
   if (!leads && (!row.needs_draw() || row.is_greedy())) return;
-  Survey survey = block_sum(threadIdx.x < slices ? row.scratch.surveys[threadIdx.x] : Survey{});
+  const Survey survey = block_sum(threadIdx.x < slices ? row.scratch.surveys[threadIdx.x] : Survey{});
   if (leads) report_survey(row, survey);
   if (!row.needs_draw()) {
     const int token = request.forced_token >= 0 ? request.forced_token : min(survey.top.token, args.vocabulary - 1);
@@ -367,15 +415,16 @@ __global__ void __launch_bounds__(kCutThreads) cut_kernel(const __grid_constant_
     apply_mask(row);
   }
   if (row.is_greedy()) return;
-  if (row.is_edited()) {
-    sync_cutters();
-    survey = row.survey<true>();
-  }
+  if (row.is_edited()) sync_cutters();
+  const bool has_top_k = request.top_k > 0 && request.top_k < args.vocabulary;
+  const Extent extent =
+      row.is_edited() || has_top_k ? measure_extent(row, request.top_k) : Extent{survey.top.score, survey.bottom};
 
   // Tokens more than 48 nats down share the last key: the noise never reaches that far.
-  const float range = fmaxf(fminf(survey.top.score - survey.bottom, 48 * request.temperature), 1e-20F);
-  Cut cut{survey.top.score, 0x1.fp31F / range, UINT32_MAX};
-  if (request.top_k > 0 && request.top_k < args.vocabulary) {
+  const float range = fmaxf(fminf(extent.top - extent.bottom, 48 * request.temperature), 1e-20F);
+  Cut cut{extent.top, 0x1.fp31F / range, UINT32_MAX};
+  if (has_top_k) {
+    cut.last_key = cut.key(extent.floor);
     cut.last_key = select_key(
         row, cut, [](float) { return 1U; }, [&](std::uint64_t) { return static_cast<std::uint64_t>(request.top_k); });
   }
@@ -402,8 +451,7 @@ __global__ void __launch_bounds__(kSliceThreads) draw_kernel(const __grid_consta
   } else {
     const Cut cut = row.scratch.cut;
     const std::uint64_t key = noise_key(request.seed, request.draw);
-    row.for_each_logit([&](int token, float logit) {
-      if (cut.key(logit) > cut.last_key) return;
+    row.for_each_kept(cut, [&](int token, float logit) {
       best = best + Candidate{(logit - cut.top) / request.temperature + gumbel_noise(key, token), token};
     });
   }
@@ -470,8 +518,9 @@ void sample(const Launch& launch, const SampleArgs& args, bool has_clusters) {
   const int to_fill = args.invariant ? kMaxSlices / 2 : ceil_div(8 * launch.multiprocessors, args.bucket);
   const int slices = std::min({to_fill, kMaxSlices, ceil_div(args.shard, 4 * kSliceThreads)});
   start(launch, survey_kernel, dim3(slices, args.bucket), kSliceThreads, 0, args);
-  const unsigned spare = has_clusters && args.shard_samples == nullptr ? launch.multiprocessors / 2 / args.bucket : 1;
-  const unsigned cutters = std::bit_floor(std::clamp(spare, 1U, kMaxCutters));
+  const unsigned spare = has_clusters && args.shard_samples == nullptr ? launch.multiprocessors / args.bucket : 1;
+  // Large clusters cannot fill the whole card.
+  const unsigned cutters = std::bit_floor(std::clamp(spare > 3 ? spare / 2 : spare, 1U, kMaxCutters));
   start_clusters(launch, cut_kernel, dim3(cutters, args.bucket), cutters, kCutThreads, 0, args, slices);
   start(launch, draw_kernel, dim3(slices, args.bucket), kSliceThreads, 0, args);
 }

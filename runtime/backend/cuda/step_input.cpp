@@ -100,7 +100,6 @@ HostStates describe_states(const StepPlan& plan, const StepView& view, bool inva
 std::size_t input_bytes(const LocalShape& shape, int multiprocessors) {
   const StepLimits& limits = shape.limits;
   std::size_t bytes = sizeof(SampleHeader) + sizeof(Squares) * 2 * kMaxDeferredRows +
-                      kMaxStepEdits * sizeof(LogitEdit) +
                       limits.sequences * (sizeof(SampleRequest) + sizeof(StateSpan)) +
                       limits.rows * sizeof(StateChunk) + 32 * kAlignment;
   for (const HeadLayout& heads : {shape.heads, shape.window_heads}) {
@@ -151,9 +150,9 @@ StepRing::StepRing(Stream& stream, const LocalShape& shape)
       multiprocessors_(stream.multiprocessors()),
       device_capacity_(input_bytes(shape, multiprocessors_)),
       device_input_(allocate_device(device_capacity_)),
-      mask_capacity_(sizeof(std::uint32_t) * shape_.limits.sequences * (1 + mask_words(shape.vocabulary)) +
-                     2 * kAlignment),
-      device_masks_(allocate_device(mask_capacity_)),
+      device_edits_(allocate_device(2 * sizeof(LogitEdit) * kMaxStepEdits)),
+      device_masks_(allocate_device(
+          sizeof(std::uint32_t) * shape_.limits.sequences * (1 + mask_words(shape.vocabulary)) + 2 * kAlignment)),
       results_(allocate_pinned(std::size_t{kMaxStepsInFlight} * shape_.limits.sequences * sizeof(Sample))) {}
 
 Sample* StepRing::results_of(std::size_t step) const {
@@ -164,7 +163,8 @@ StepView StepRing::begin(const StepPlan& plan) {
   StepView view{.rows = static_cast<int>(plan.tokens.size()), .requests = static_cast<int>(plan.requests.size())};
   const auto sequences = static_cast<int>(plan.sequences.size());
   if (view.rows == 0 || view.rows > shape_.limits.rows ||
-      std::max(sequences, view.requests) > shape_.limits.sequences || begun_ - collected_ == slots_.size()) {
+      std::max(sequences, view.requests) > shape_.limits.sequences || plan.edits.size() > kMaxStepEdits ||
+      begun_ - collected_ == slots_.size()) {
     throw std::logic_error("a step is outside its limits");
   }
   view.gathers_logits = is_invariant(shape_) || std::ranges::any_of(plan.requests, truncates);
@@ -183,7 +183,8 @@ StepView StepRing::begin(const StepPlan& plan) {
     windowed = with_window_pages(describe(shape_.window_heads), plan);
   const HostStates states = describe_states(plan, view, is_invariant(shape_));
 
-  std::vector<SampleHeader> header{{static_cast<int>(plan.requests.size()), nullptr, results_of(begun_)}};
+  const std::vector<SampleHeader> header{
+      {static_cast<int>(plan.requests.size()), upload_edits(plan.edits), results_of(begun_)}};
   const auto pack = [&](void* host) {
     Packer packer{static_cast<std::byte*>(host), static_cast<std::byte*>(device_input_.get())};
     view.header = packer.add(header, 1);
@@ -195,30 +196,45 @@ StepView StepRing::begin(const StepPlan& plan) {
     view.states = {packer.add(states.decodes), packer.add(states.spans), packer.add(states.chunks)};
     view.pages = packer.add(plan.pages, plan.pages.size());
     packer.add(plan.window_pages, plan.window_pages.size());
-    header[0].edits = packer.add(plan.edits, plan.edits.size());
     return packer.used;
   };
   const std::size_t bytes = pack(nullptr);
-  if (bytes > device_capacity_) throw std::logic_error("a step's page tables or edits are outside their limits");
-  Slot& slot = slots_.at(begun_ % slots_.size());
-  if (bytes > slot.input_capacity) {
-    stream_.drain();  // Freeing pinned memory waits for the device, with no deadline.
-    slot.input_capacity = std::max<std::size_t>(2 * bytes, 256 << 10);
-    slot.input = allocate_pinned(slot.input_capacity);
-  }
-  pack(slot.input.get());
-  check(cudaMemcpyAsync(device_input_.get(), slot.input.get(), bytes, cudaMemcpyHostToDevice, stream_.handle()),
+  if (bytes > device_capacity_) throw std::logic_error("a step's page tables are outside their limits");
+  void* staged = with_room(slots_.at(begun_ % slots_.size()).input, bytes);
+  pack(staged);
+  check(cudaMemcpyAsync(device_input_.get(), staged, bytes, cudaMemcpyHostToDevice, stream_.handle()),
         "uploading a step");
   return view;
 }
 
-MaskView StepRing::upload_masks(const StepMasks& masks) {
-  Slot& slot = slots_.at(begun_ % slots_.size());
-  if (!slot.masks) {
-    stream_.drain();  // Pinning memory may wait for the device, with no deadline.
-    slot.masks = allocate_pinned(mask_capacity_);
+void* StepRing::with_room(Staging& staging, std::size_t bytes) {
+  if (bytes > staging.capacity) {
+    stream_.drain();  // Freeing pinned memory waits for the device, with no deadline.
+    staging.capacity = std::max<std::size_t>(2 * bytes, 256 << 10);
+    staging.memory = allocate_pinned(staging.capacity);
   }
-  Packer packer{static_cast<std::byte*>(slot.masks.get()), static_cast<std::byte*>(device_masks_.get())};
+  return staging.memory.get();
+}
+
+// Penalties can make megabytes of these, so they travel while the step before runs. Two buffers take turns.
+LogitEdit* StepRing::upload_edits(std::span<const LogitEdit> edits) {
+  LogitEdit* buffer = static_cast<LogitEdit*>(device_edits_.get()) + begun_ % 2 * kMaxStepEdits;
+  if (edits.empty()) return buffer;
+  void* staged = with_room(slots_.at(begun_ % slots_.size()).edits, edits.size_bytes());
+  std::memcpy(staged, edits.data(), edits.size_bytes());
+  const Event& buffer_free = slots_.at((begun_ + slots_.size() - 2) % slots_.size()).done;
+  const auto upload = [](cudaError_t status) { check(status, "uploading penalties"); };
+  upload(cudaStreamWaitEvent(edit_stream_.get(), buffer_free.get()));
+  upload(cudaMemcpyAsync(buffer, staged, edits.size_bytes(), cudaMemcpyHostToDevice, edit_stream_.get()));
+  upload(cudaEventRecord(edits_arrived_.get(), edit_stream_.get()));
+  upload(cudaStreamWaitEvent(stream_.handle(), edits_arrived_.get()));
+  return buffer;
+}
+
+MaskView StepRing::upload_masks(const StepMasks& masks) {
+  void* staged = with_room(slots_.at(begun_ % slots_.size()).masks,
+                           sizeof(std::uint32_t) * (masks.of_request.size() + masks.words.size()) + 2 * kAlignment);
+  Packer packer{static_cast<std::byte*>(staged), static_cast<std::byte*>(device_masks_.get())};
   const MaskView view{packer.add(masks.of_request, masks.of_request.size()),
                       packer.add(masks.words, masks.words.size())};
   check(cudaMemcpyAsync(packer.device, packer.host, packer.used, cudaMemcpyHostToDevice, stream_.handle()),

@@ -1,6 +1,7 @@
 #pragma once
-// Turns a plan into what the kernels read, and brings it to the device in one copy.
+// Turns a plan into what the kernels read, and brings it to the device.
 #include <array>
+#include <span>
 #include <vector>
 
 #include "kernels/cuda/attention/attention.h"
@@ -72,23 +73,27 @@ class StepRing {
   std::vector<Sample> collect();
 
  private:
+  struct Staging {
+    PinnedMemory memory;
+    std::size_t capacity = 0;
+  };
   struct Slot {
-    PinnedMemory input;
-    std::size_t input_capacity = 0;
-    PinnedMemory masks;  // From its first masked step on.
+    Staging input, edits, masks;
     Event done = make_event();
     int samples = 0;
   };
 
   [[nodiscard]] Sample* results_of(std::size_t step) const;
+  void* with_room(Staging& staging, std::size_t bytes);
+  LogitEdit* upload_edits(std::span<const LogitEdit> edits);
 
   Stream& stream_;
   LocalShape shape_;
   int multiprocessors_;
   std::size_t device_capacity_;
-  DeviceMemory device_input_;
-  std::size_t mask_capacity_;
-  DeviceMemory device_masks_;
+  DeviceMemory device_input_, device_edits_, device_masks_;
+  StreamHandle edit_stream_ = make_stream();
+  Event edits_arrived_ = make_event();
   PinnedMemory results_;
   std::array<Slot, kMaxStepsInFlight> slots_;
   std::size_t begun_ = 0;
