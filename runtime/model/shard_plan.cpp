@@ -102,15 +102,21 @@ Range split_ffn(const ModelConfig& config, int rank, int ranks, Determinism mode
 }
 
 // Split by width, every rank has the same work whichever experts a token chooses. Narrow slices waste the kernels'
-// tiles, and whole experts do better then. A whole expert also gives the same bits on any number of ranks.
+// tiles, and very uneven ones the memory of most ranks, so whole experts do better then. A whole expert also gives the
+// same bits on any number of ranks.
 void split_experts(const ModelConfig& config, Shard& shard) {
   constexpr int kNarrowestSlice = 128;
+  constexpr double kMostExtraMemory = 1.25;
   const ExpertConfig& experts = config.experts;
   const int granule = std::lcm(64, int4_group(config));
   shard.experts = {0, experts.count};
   shard.expert_ffn = {0, experts.ffn};
+  const auto largest_share = [&](int count) {
+    return static_cast<double>(ceil_div(count, shard.tensor_ranks)) / count;
+  };
   if (shard.deterministic != Determinism::ranks &&
-      experts.ffn / granule / shard.tensor_ranks * granule >= kNarrowestSlice) {
+      experts.ffn / granule / shard.tensor_ranks * granule >= kNarrowestSlice &&
+      largest_share(ceil_div(experts.ffn, granule)) <= kMostExtraMemory * largest_share(experts.count)) {
     shard.expert_ffn = in_granules(experts.ffn, granule, shard.tensor_rank, shard.tensor_ranks);
   } else {
     shard.experts = even_part(experts.count, shard.tensor_rank, shard.tensor_ranks);

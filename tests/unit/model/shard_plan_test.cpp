@@ -150,7 +150,7 @@ TEST_CASE("the 231 groups of a 72B Qwen's FFN split on a group's edge") {
   CHECK(plan_shard(config, 0, 2, 1).ffn == Range{0, 116 * 128});
 }
 
-TEST_CASE("experts are split by width while the slices stay wide, and else whole") {
+TEST_CASE("experts are split by width while the slices stay wide and nearly even, and else whole") {
   const auto split = [](int width, int ranks) {
     const ModelConfig config = config_with(
         R"("model_type": "qwen3_moe", "num_attention_heads": 16, "moe_intermediate_size": )" + std::to_string(width));
@@ -163,6 +163,7 @@ TEST_CASE("experts are split by width while the slices stay wide, and else whole
   };
   CHECK(split(1536, 5) == "128x320 128x320 128x320 128x320 128x256 ");
   CHECK(split(1536, 8).starts_with("128x192 "));
+  CHECK(split(1024, 7).starts_with("19x1024 "));
   CHECK(split(768, 7) == "19x768 18x768 18x768 19x768 18x768 18x768 18x768 ");
 }
 
