@@ -16,6 +16,15 @@
 namespace yoke {
 namespace {
 
+std::string kv_rate(const Footprint& footprint) {
+  const auto per_thousand = [](std::size_t page) {
+    return fmt::format("{:.1f} MB", static_cast<double>(page) / kPageTokens / 1000);
+  };
+  const std::string growing = per_thousand(footprint.kv_page - footprint.windowed_kv_page);
+  if (footprint.windowed_kv_page == 0) return growing;
+  return fmt::format("{}, and {} within the window", growing, per_thousand(footprint.windowed_kv_page));
+}
+
 constexpr std::size_t kGigabyte = 1'000'000'000;
 // Estimates of what is gone before the engine asks a GPU how much is free.
 constexpr std::size_t kCudaContextBytes = std::size_t{640} << 20;
@@ -90,8 +99,7 @@ class Plan {
       rows.push_back({std::to_string(rows.size() - 1), std::to_string(shard.stage), to_text(shard.layers),
                       to_text(shard.query_heads), to_text(shard.kv_heads), to_text(shard.ffn), to_text(shard.experts),
                       to_text(shard.expert_ffn), to_text(shard.vocabulary), in_gb(footprint.weights),
-                      in_gb(working_bytes(footprint)),
-                      fmt::format("{:.1f} MB", static_cast<double>(footprint.kv_page) / kPageTokens / 1000)});
+                      in_gb(working_bytes(footprint)), kv_rate(footprint)});
     }
     if (first.expert_ffn.size() == 0) {
       const auto experts = std::ranges::find(rows[0], "experts") - rows[0].begin();

@@ -77,3 +77,8 @@ def test_random_weights_spread_tokens_over_the_experts(tmp_path, device, name, e
     changes = {"num_hidden_layers": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
     uniform = experts * (1 - (1 - 8 / experts) ** 8)
     assert bench(tmp_path, name, changes, device)[1]["experts_read"] == pytest.approx(uniform, rel=0.15)
+
+
+def test_plan_tells_apart_the_cache_that_stops_growing():
+    text = run([YOKE, "plan", SHAPES / "gemma-4-31b"]).stdout
+    assert "81.9 MB, and 819.2 MB within the window" in text
