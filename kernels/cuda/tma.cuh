@@ -60,7 +60,7 @@ struct alignas(8) Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
-  // Only this block's own work is ever awaited, so a wait this long is a fault.
+  // Only this cluster's own work is ever awaited, so a wait this long is a fault.
   __device__ void wait(unsigned phase) const {
 #pragma unroll 1
     for (int tries = 0; tries < 1 << 24; ++tries) {
@@ -135,12 +135,18 @@ __device__ inline void tma_multicast(void* shared, const CUtensorMap& map, int f
       : "memory");
 }
 
-// Of the cluster's threads that have not ended. A block's barriers must exist while another block uses them.
-__device__ inline void sync_cluster() {
+// A block's barriers must exist while another block uses them. These wait for the cluster's threads that have not
+// ended.
+__device__ inline void await_cluster_barriers() {
   __syncwarp();
   asm volatile(
       "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
           : "memory");
+}
+
+__device__ inline void leave_cluster() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 // Copies a run of bytes. Addresses and size are multiples of 16.

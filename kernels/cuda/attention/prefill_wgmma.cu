@@ -261,7 +261,7 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_wgmma_kernel(const __grid
     for (auto& ring : shared.token_rings) ring.initialize(kConsumerWarps * work.cluster);
     fence_async_proxy();
   }
-  work.cluster > 1 ? sync_cluster() : __syncthreads();
+  work.cluster > 1 ? await_cluster_barriers() : __syncthreads();
   wait_for_previous_kernel();
   release_next_kernel();
   if (warp >= kConsumerWarps) {
@@ -271,7 +271,7 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_wgmma_kernel(const __grid
     take_registers<232>();
     Consumer<T, kDim> consumer(work, shared, warp);
     for_each_item<block_rows(kDim)>(work, [&](const Item& item) { consumer.attend(item); });
-    if (work.cluster > 1) sync_cluster();
+    if (work.cluster > 1) leave_cluster();
   }
 #endif
 }

@@ -111,14 +111,14 @@ __global__ void __launch_bounds__(kThreads, 1) int4_large_kernel(const __grid_co
     shared.input_ring.initialize(kConsumerWarps * kLargeCluster);
     fence_async_proxy();
   }
-  sync_cluster();
+  await_cluster_barriers();
   if (warp >= kConsumerWarps) {
     release_registers<40>();
     if (warp == kConsumerWarps && is_elected()) stream_operands(work, shared);
   } else {
     take_registers<232>();
     multiply_passes<T, kGroupRuns>(work, shared, warp);
-    sync_cluster();
+    leave_cluster();
   }
 #endif
 }

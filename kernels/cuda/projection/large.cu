@@ -261,7 +261,7 @@ __global__ void __launch_bounds__(threads_for(kWidth), 1) large_kernel(const __g
     shared.released[threadIdx.x].initialize(kConsumerWarps * work.tiling.cluster);
     fence_async_proxy();
   }
-  work.tiling.cluster > 1 ? sync_cluster() : __syncthreads();
+  work.tiling.cluster > 1 ? await_cluster_barriers() : __syncthreads();
   Producer producer{work, shared};
   if (!kProduces && warp >= kConsumerWarps) {
     release_registers<40>();
@@ -279,7 +279,7 @@ __global__ void __launch_bounds__(threads_for(kWidth), 1) large_kernel(const __g
     } else {
       multiply_tiles<T, Operand, kWidth, 1, kProduces>(work, shared, producer, warp);
     }
-    if (work.tiling.cluster > 1) sync_cluster();
+    if (work.tiling.cluster > 1) leave_cluster();
   }
 #endif
 }
