@@ -1,5 +1,5 @@
-// One token of one value head at a time in a block: the convolution, the delta rule and the gated norm. The state passes
-// through registers once, and is on its way before the projection has ended.
+// A block takes one token of one value head at a time through the convolution, the delta rule and the gated norm. The
+// state passes through registers once, and is on its way before the projection has ended.
 #include <algorithm>
 
 #include "kernels/cuda/delta/head.cuh"

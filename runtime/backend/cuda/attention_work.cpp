@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <functional>
-#include <ranges>
+#include <numeric>
 
 namespace yoke::cuda {
 namespace {
@@ -18,8 +18,12 @@ int part_length(const std::vector<SequenceSpan>& sequences, const DecodeShape& s
     return parts;
   };
   const auto shortest_for = [&](std::int64_t parts) {
-    return *std::ranges::partition_point(std::views::iota(1, longest + 1),
-                                         [&](int length) { return parts_of(length) > parts; });
+    int too_short = 0, enough = longest;
+    while (enough - too_short > 1) {
+      const int middle = std::midpoint(too_short, enough);
+      (parts_of(middle) > parts ? too_short : enough) = middle;
+    }
+    return enough;
   };
   if (std::ssize(sequences) <= shape.wanted_parts) {
     const int length = shortest_for(shape.wanted_parts);
