@@ -36,7 +36,7 @@ void alternatives(fmt::memory_buffer& text, const ScoredToken& token) {
 }
 
 // Appends the member `key`, with one value a token. A prompt's list starts with null, since nothing predicts its first
-// token. The device waits meanwhile, and a tree of Json values would take ten times as long.
+// token. The device waits meanwhile, and a tree of Json values is slow to build.
 void add_list(fmt::memory_buffer& text, std::string_view key, const std::vector<ScoredToken>& tokens,
               void (*write)(fmt::memory_buffer&, const ScoredToken&)) {
   const bool of_prompt = key.starts_with("prompt");
