@@ -37,7 +37,7 @@ SamplingOptions bench_sampling(SamplingOptions sampling) {
 
 EngineOptions with_room_for(EngineOptions options, int sequences) {
   options.max_num_seqs = std::max(options.max_num_seqs, sequences);
-  if (sequences > options.step_rows(false)) options.max_num_batched_tokens = sequences;
+  if (sequences > options.step_rows(false, false)) options.max_num_batched_tokens = sequences;
   return options;
 }
 

@@ -10,6 +10,7 @@
 //     engine.close();  // The other ranks work in the background until their leader gets here.
 //     return 0;
 //   });
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <filesystem>
@@ -56,9 +57,10 @@ struct EngineOptions {
   SpeculationOptions speculation;
   ChatOptions chat;
 
-  // An expert sees a small share of a step's rows, and needs a few hundred to keep the tensor cores busy.
-  [[nodiscard]] int step_rows(bool has_experts_on_gpu) const {
-    return max_num_batched_tokens.value_or(has_experts_on_gpu ? 8192 : 2048);
+  // An expert sees a small share of a step's rows, and needs a few hundred to keep the tensor cores busy. A CPU gains
+  // nothing from long steps, and every other request would wait seconds for each.
+  [[nodiscard]] int step_rows(bool cuda, bool has_experts) const {
+    return max_num_batched_tokens.value_or(!cuda ? std::clamp(2 * max_num_seqs, 512, 2048) : has_experts ? 8192 : 2048);
   }
 };
 

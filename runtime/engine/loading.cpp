@@ -81,7 +81,7 @@ DType choose_dtype(const EngineOptions& options, const ModelConfig& config, bool
 }
 
 StepLimits step_limits(const EngineOptions& options, const ModelConfig& config, bool cuda) {
-  const int rows = options.step_rows(cuda && std::ranges::any_of(config.layers, &LayerConfig::experts));
+  const int rows = options.step_rows(cuda, std::ranges::any_of(config.layers, &LayerConfig::experts));
   return {.rows = rows, .sequences = std::min(options.max_num_seqs, rows), .context = wanted_context(options, config)};
 }
 

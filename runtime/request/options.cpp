@@ -164,7 +164,7 @@ const std::vector<Option<EngineOptions>>& engine_options() {
     {"kv_cache_dtype", "TYPE", "auto (dtype), or fp8, which rounds keys and values to 8 bits",
      SET(s.kv_cache_dtype = read_kv_cache_dtype(v))},
     {"max_num_seqs", "N", "Sequences in one step (256)", SET(s.max_num_seqs = v.integer(1, kMaxSequences))},
-    {"max_num_batched_tokens", "N", "Tokens in one step; longer prompts are chunked (2048; 8192 for experts on a GPU)",
+    {"max_num_batched_tokens", "N", "Tokens in one step; longer prompts are chunked (2048; with experts 8192; on a CPU 512)",
      SET(s.max_num_batched_tokens = read_token_count(v, 1 << 17))},
     {"enable_prefix_caching", "", "Reuse the KV pages of a prompt's known start (true)",
      SET(s.enable_prefix_caching = v.boolean())},
