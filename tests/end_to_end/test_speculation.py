@@ -156,6 +156,7 @@ def test_bench_verifies_the_drafts_that_it_is_told_to(tiny_shape):
         (["--num-speculative-tokens", 3], "needs a speculative_method"),
         ([*NGRAM, "--speculative-model", "OTHER"], "speculative_model needs"),
         ([*NGRAM, "--prompt-lookup-min", 5, "--prompt-lookup-max", 4], "prompt_lookup_min"),
+        (["--speculative-model", "SAME", "--prompt-lookup-min", 3], "needs speculative_method ngram"),
         (["--speculative-model", "OTHER"], "vocabulary"),
         (["--speculative-model", "/missing/draft"], "speculative_model"),
         (["--speculative-model", "SAME", "--pipeline-parallel-size", 2], "pipeline_parallel_size"),

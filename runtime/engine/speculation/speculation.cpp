@@ -51,6 +51,9 @@ void check_settings(const SpeculationOptions& options) {
                                                                   : options.lookup_min ? "prompt_lookup_min"
                                                                                        : "prompt_lookup_max"));
   }
+  if (method == DraftMethod::draft_model && (options.lookup_min || options.lookup_max))
+    throw InputError(
+        fmt::format("prompt_lookup_{} needs speculative_method ngram", options.lookup_min ? "min" : "max"));
   if (options.lookup_min.value_or(1) > options.lookup_max.value_or(kMaxLookup)) {
     throw InputError("prompt_lookup_min is more than prompt_lookup_max");
   }
