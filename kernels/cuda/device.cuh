@@ -138,6 +138,13 @@ __device__ inline uint4 ldmatrix(const uint4* row) {
   return m;
 }
 
+// The reverse of ldmatrix<true>(), on Hopper and later.
+__device__ inline void stmatrix_transposed(uint4* row, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
+               "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+               : "memory");
+}
+
 // c[16, 8] += a[16, 16] * b[16, 8] on the tensor cores. With g = lane / 4 and t = lane % 4, and each word a pair along
 // k:
 //   a = (g, 2t), (g + 8, 2t), (g, 2t + 8), (g + 8, 2t + 8);  b = (2t, g), (2t + 8, g);

@@ -82,8 +82,8 @@ struct Ring {
   Barrier filled[kSlots], released[kSlots];
 
 #if YOKE_WGMMA
-  __device__ void initialize(int readers) {
-    for (int slot = 0; slot < kSlots; ++slot) filled[slot].initialize(1), released[slot].initialize(readers);
+  __device__ void initialize(int readers, int writers = 1) {
+    for (int slot = 0; slot < kSlots; ++slot) filled[slot].initialize(writers), released[slot].initialize(readers);
   }
   // Waits until the turn's slot is free.
   __device__ Barrier& claim(unsigned turn) {

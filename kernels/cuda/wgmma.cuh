@@ -127,6 +127,7 @@ __device__ inline void wgmma(float4 (&c)[kCount], std::uint64_t a, std::uint64_t
     YOKE_MMA_ASYNC("m64n" #n "k16", "{" YOKE_NAMES_##n "}, " last_operands ", 1, 1, 0, 0;", YOKE_SUMS_##n        \
                    : "l"(a), "l"(b), "n"(int{kAccumulate}))                                                      \
   } else
+  YOKE_WIDTH(16, "%8, %9, %10")
   YOKE_WIDTH(32, "%16, %17, %18")
   YOKE_WIDTH(64, "%32, %33, %34")
   YOKE_WIDTH(96, "%48, %49, %50")

@@ -7,10 +7,8 @@
 namespace yoke::cuda {
 
 inline constexpr std::size_t kBlasWorkspaceBytes = std::size_t{32} << 20;
-// Quantized weights are expanded this much at a time for cuBLASLt.
-inline constexpr std::size_t kDequantizedBytes = std::size_t{128} << 20;
 
-// For all ranks' parts of a sum that is added in rank order.
+// For all ranks' parts of a join, or of a sum that is added in rank order.
 inline constexpr std::size_t kGatheredBytes = std::size_t{32} << 20;
 
 // Whether a row's bits must not depend on the step that it is in.
@@ -27,7 +25,8 @@ struct BufferBytes {
   std::size_t logits;
   std::size_t per_expert;  // A word for each row and expert.
   std::size_t expert_gated, expert_outputs;
-  std::size_t branches;  // The outputs of the routed experts and the shared one.
+  std::size_t branches;            // The outputs of the routed experts and the shared one.
+  std::size_t joined, own_update;  // Under joins.
   std::size_t delta_output, delta_records;
 };
 

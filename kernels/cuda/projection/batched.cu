@@ -10,11 +10,12 @@ namespace yoke::cuda {
 namespace {
 
 constexpr int kConsumerWarps = 8, kWeightWarps = 2;
-constexpr int kSlots = 4, kInputSlots = 2, kPanels = kTileK / 64;
+constexpr int kSlots = 4, kPanels = kTileK / 64;
 constexpr int kRegisters = 96;  // Leaves room for a block of the norm.
 
 template <int kRows>
 struct alignas(1024) Shared {
+  static constexpr int kInputSlots = kRows > 16 ? 2 : 4;
   uint4 strips[kSlots][4][2][kPanels][8 * 8];
   uint4 inputs[kInputSlots][kRows * kTileK / 8];
   Ring<kSlots> tile_ring;
@@ -61,14 +62,14 @@ __device__ void stream_inputs(const BatchedWork& work, Shared<kRows>& shared) {
   unsigned turn = 0;
   for_each_k_tile(work, [&](int, int k_tile) {
     Barrier& landed = shared.input_ring.claim(turn);
-    landed.arrive_expecting(sizeof(shared.inputs[0]));
-    tma_load<false>(shared.inputs[turn++ % kInputSlots], work.input_map, blockIdx.x * kRows, k_tile * kPanels, landed);
+    landed.arrive_expecting(work.input_bytes(kPanels));
+    work.fetch_inputs<kRows, kPanels>(shared.inputs[turn++ % shared.kInputSlots], k_tile, landed);
   });
 }
 
 template <class T, int kRows>
 __device__ void multiply_tile(Shared<kRows>& shared, unsigned step, unsigned turn, float4 (&sums)[kRows / 8]) {
-  const SharedTile<kRows> inputs{shared.inputs[turn % kInputSlots]};
+  const SharedTile<kRows> inputs{shared.inputs[turn % shared.kInputSlots]};
   pin(sums);
   wgmma_fence();
 #pragma unroll
@@ -88,7 +89,7 @@ __device__ void apply_scales(const BatchedWork& work, int first_pair, float4 (&s
   const float low = of_weights[0], high = of_weights[work.weights.rows / 2];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const int row = (blockIdx.x * kCount + i) * 8 + threadIdx.x % 4 * 2;
+    const int row = work.output.first_row() + i * 8 + threadIdx.x % 4 * 2;
     const float even = work.input_scales[min(row, work.output.rows - 1)],
                 odd = work.input_scales[min(row + 1, work.output.rows - 1)];
     sums[i] = {sums[i].x * low * even, sums[i].y * low * odd, sums[i].z * high * even, sums[i].w * high * odd};
@@ -168,7 +169,8 @@ BatchedKernel kernel_of(bool fp8) {
 
 void project_batched(const Launch& launch, const Projection& projection) {
   with_element(launch.dtype, [&]<class T>(T) {
-    const auto of = projection.plan.tile_rows == 32 ? kernel_of<T, 32> : kernel_of<T, 64>;
+    const int rows = projection.plan.tile_rows;
+    const auto of = rows == 16 ? kernel_of<T, 16> : rows == 32 ? kernel_of<T, 32> : kernel_of<T, 64>;
     start_batched(launch, of(projection.plan.quantizes_input), projection);
   });
 }

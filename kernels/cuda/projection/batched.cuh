@@ -21,6 +21,19 @@ struct BatchedWork {
   __device__ int end_pair() const { return min(first_pair() + block_pairs, weights.rows / 2); }
   __device__ int pairs_from(int pair) const { return min(pass_pairs, end_pair() - pair); }
   __device__ int first_k_tile(int split) const { return k_tiles * split / gridDim.y; }
+
+  __device__ int input_bytes(int panels) const { return panels * output.tile_rows * 128; }
+#if YOKE_WGMMA
+  // A K tile of this block's inputs, as a SharedTile<kRows>. Rows past the tile's keep what they held.
+  template <int kRows, int kPanels>
+  __device__ void fetch_inputs(uint4* tile, int k_tile, Barrier& landed) const {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      tma_load<false>(tile + panel * kRows * 8, input_map, output.first_row(), k_tile * kPanels + panel, landed);
+      if (output.tile_rows == kRows) break;  // Then one copy brings all panels.
+    }
+  }
+#endif
 };
 
 struct BatchedKernel {
@@ -38,23 +51,27 @@ inline void start_batched(const Launch& launch, const BatchedKernel& kernel, con
   const std::size_t row_bytes = weights.row_bytes();
   const int pairs = weights.rows / 2, panels = ceil_div(static_cast<int>(row_bytes), 128),
             input_bits = plan.quantizes_input ? 8 : 16;
+  // TMA takes several times as long over a row that does not exist as over one that does, so the rows are spread evenly
+  // and tiles are not filled up. A cluster's blocks each fetch whole groups of eight.
+  const int row_tiles = ceil_div(input.count, plan.tile_rows);
+  const int tile_rows = round_up(ceil_div(input.count, row_tiles), kernel.cluster > 1 ? 8 * kernel.cluster : 1);
+  const int copy_input_panels = tile_rows == plan.tile_rows ? kernel.copy_input_panels : 1;
   // The last panel of an int4 row may run on into the next row, or the slack, and meets inputs of zero.
   const BatchedWork work{
       .weight_map = make_tensor_map(
           weights.values,
           {{{pairs, row_bytes, kernel.copy_pairs}, {panels, 128, kernel.k_tile_panels}, {2, pairs * row_bytes, 2}}}),
       .input_map =
-          make_tensor_map(input.data, {{{input.count, std::size_t{2} * input.stride, plan.tile_rows / kernel.cluster},
-                                        {weights.columns * input_bits / 8 / 128, 128, kernel.copy_input_panels},
+          make_tensor_map(input.data, {{{input.count, std::size_t{2} * input.stride, tile_rows / kernel.cluster},
+                                        {weights.columns * input_bits / 8 / 128, 128, copy_input_panels},
                                         {1, 128, 1}}}),
       .weights = weights,
       .input_scales = input_scales,
       .k_tiles = ceil_div(panels, kernel.k_tile_panels),
       .block_pairs = plan.block_width / 2,
       .pass_pairs = plan.tile_width / 2,
-      .output = StripOutput::of(projection)};
-  const dim3 grid(ceil_div(input.count, plan.tile_rows), plan.splits,
-                  round_up(ceil_div(weights.rows, plan.block_width), kernel.cluster));
+      .output = StripOutput::of(projection, tile_rows)};
+  const dim3 grid(row_tiles, plan.splits, round_up(ceil_div(weights.rows, plan.block_width), kernel.cluster));
   start_clusters(launch, kernel.function, grid, dim3(1, 1, kernel.cluster), kernel.threads, kernel.shared_bytes, work);
 }
 

@@ -17,6 +17,7 @@ constexpr int kCodeSlots = 3, kInputSlots = 5;
 struct alignas(1024) Shared {
   uint4 codes[kCodeSlots][2 * kInt4LargeTiles * kTilePairs][kRuns];  // The two halves lie pass_pairs apart.
   uint4 inputs[kInputSlots][kRows * kPanel / 8];
+  TileStaging staging[kInt4LargeTiles];
   Ring<kCodeSlots> code_ring;
   Ring<kInputSlots> input_ring;
 };
@@ -37,10 +38,10 @@ __device__ void stream_operands(const BatchedWork& work, Shared& shared) {
 #pragma unroll 1
       for (int panel = 0; panel < kPanels; ++panel) {
         Barrier& landed = shared.input_ring.claim(kPanels * turn + panel);
-        landed.arrive_expecting(sizeof(shared.inputs[0]));
-        const int row = blockIdx.z % kLargeCluster * kRows / kLargeCluster;
+        landed.arrive_expecting(work.input_bytes(1));
+        const int row = blockIdx.z % kLargeCluster * work.output.tile_rows / kLargeCluster;
         tma_multicast(shared.inputs[(kPanels * turn + panel) % kInputSlots] + row * 8, work.input_map,
-                      blockIdx.x * kRows + row, kPanels * k_tile + panel, landed, kLargeCluster);
+                      work.output.first_row() + row, kPanels * k_tile + panel, landed, kLargeCluster);
       }
     }
   }
@@ -49,10 +50,7 @@ __device__ void stream_operands(const BatchedWork& work, Shared& shared) {
 template <class T, int kGroupRuns>
 __device__ __forceinline__ void multiply_passes(const BatchedWork& work, Shared& shared, int warp) {
   const int begin = work.first_k_tile(blockIdx.y), end = work.first_k_tile(blockIdx.y + 1), own_pair = threadIdx.x / 4;
-  const auto load_groups = [&](int pass, int k_tile) {
-    return Groups<kRun, kGroupRuns>::load(work.weights, min(pass + own_pair, work.weights.rows / 2 - 1), k_tile);
-  };
-  auto next_groups = load_groups(work.first_pair(), begin);
+  GroupLookahead<kRun, kGroupRuns> lookahead(work, begin, end);
   wait_for_previous_kernel();
   release_next_kernel();
   unsigned turn = 0;
@@ -62,8 +60,7 @@ __device__ __forceinline__ void multiply_passes(const BatchedWork& work, Shared&
     pin(sums);
 #pragma unroll 1
     for (int k_tile = begin; k_tile < end; ++k_tile, ++turn) {
-      const auto groups = next_groups;
-      next_groups = k_tile + 1 < end ? load_groups(pass, k_tile + 1) : load_groups(pass + work.pass_pairs, begin);
+      const auto groups = lookahead.take(pass, k_tile);
       const auto& codes = shared.codes[turn % kCodeSlots];
       shared.code_ring.wait(turn);
 #pragma unroll
@@ -73,8 +70,8 @@ __device__ __forceinline__ void multiply_passes(const BatchedWork& work, Shared&
 #pragma unroll
         for (int i = 0; i < kPanel / kRun; ++i) {
           const int run = panel * kPanel / kRun + i, place = run ^ own_pair % 8;
-          expand_run<T>(codes[own_pair][place], codes[work.pass_pairs + own_pair][place],
-                        groups.word(run / kGroupRuns, 0), groups.word(run / kGroupRuns, 1), operands + 2 * i);
+          expand_run<T, kRun>(codes[own_pair][place], codes[work.pass_pairs + own_pair][place],
+                              groups.word(run / kGroupRuns, 0), groups.word(run / kGroupRuns, 1), operands + 2 * i);
         }
         const unsigned step = kPanels * turn + panel;
         const std::uint64_t inputs = SharedTile<kRows>{shared.inputs[step % kInputSlots]}.operand(0, 0);
@@ -93,7 +90,14 @@ __device__ __forceinline__ void multiply_passes(const BatchedWork& work, Shared&
     pin(sums);
     shared.input_ring.release_in_cluster(kPanels * turn - 1, kLargeCluster);
     // A strip that does not exist was multiplied too, out of whatever its memory held.
-    if (8 * warp < work.pairs_from(pass)) store_strip<T>(work.output, pass + 8 * warp, sums);
+    const int tile = warp / 4, first = pass + tile * kTilePairs, pairs = work.pairs_from(pass) - tile * kTilePairs;
+    if (work.output.kind == Epilogue::Kind::float32) {
+      if (8 * warp < work.pairs_from(pass)) store_strip<T>(work.output, pass + 8 * warp, sums);
+    } else if (work.output.kind == Epilogue::Kind::gated) {
+      store_tile<T, true>(work.output, first, pairs, sums, shared.staging[tile], 1 + tile);
+    } else {
+      store_tile<T, false>(work.output, first, pairs, sums, shared.staging[tile], 1 + tile);
+    }
   }
 }
 

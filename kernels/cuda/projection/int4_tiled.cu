@@ -79,7 +79,7 @@ void project_int4_tiled(const Launch& launch, const Projection& projection) {
   const dim3 grid(ceil_div(input.count, plan.tile_rows), plan.splits, ceil_div(weights.rows, kTiledWidth));
   with_element(launch.dtype, [&]<class T>(T) {
     start(launch, plan.tile_rows == 32 ? tiled_kernel<T, 4> : tiled_kernel<T, 8>, grid, kThreads, 0, projection.weights,
-          projection.input, StripOutput::of(projection));
+          projection.input, StripOutput::of(projection, projection.plan.tile_rows));
   });
 }
 

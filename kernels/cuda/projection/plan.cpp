@@ -10,6 +10,9 @@ namespace {
 
 using Kernel = ProjectionPlan::Kernel;
 
+// With more rows it pays to expand the weights to 16 bits first.
+constexpr int kMostUnexpandedRows = 512;
+
 struct Problem {
   WeightShape weights;
   int rows;
@@ -26,22 +29,29 @@ struct Problem {
 
 int power_of_two_from(int value) { return static_cast<int>(std::bit_ceil(static_cast<unsigned>(value))); }
 
+int short_tile_rows(const Problem& problem, int most) { return std::clamp(power_of_two_from(problem.rows), 16, most); }
+
+struct CostedPlan {
+  ProjectionPlan plan{};
+  double cost = INFINITY;
+};
+
 // The plan of least cost(plan, passes, K tiles of a pass) that gives no multiprocessor two blocks.
 template <class Cost>
-ProjectionPlan plan_one_wave(const Problem& problem, Kernel kernel, int tile_rows, Cost cost) {
+CostedPlan plan_one_wave(const Problem& problem, Kernel kernel, int tile_rows, Cost cost) {
   const int k_tiles = ceil_div(problem.weights.columns, kTileK);
   const int tiles = kernel == Kernel::int4_large ? kInt4LargeTiles : kMaxTiles;
   const int cluster = kernel == Kernel::int4_large ? kLargeCluster : 1;
   const int clusters = std::max(problem.multiprocessors / cluster / ceil_div(problem.rows, tile_rows), 1);
-  ProjectionPlan best{};
-  double least = INFINITY;
+  const int waves = ceil_div(cluster * ceil_div(problem.rows, tile_rows), problem.multiprocessors);
+  CostedPlan best{};
   for (int splits = 1; splits <= std::max(std::min({problem.most_splits(), k_tiles, clusters}), 1); ++splits) {
     const int all = round_up(ceil_div(problem.weights.rows, clusters / splits * cluster), kWeightRowAlignment);
     const int width = round_up(ceil_div(all, ceil_div(all, 2 * tiles * kTilePairs)), kWeightRowAlignment);
     const ProjectionPlan plan{
         .kernel = kernel, .tile_rows = tile_rows, .tile_width = width, .block_width = all, .splits = splits};
-    if (const double charged = cost(plan, ceil_div(all, width), ceil_div(k_tiles, splits)); charged < least)
-      least = charged, best = plan;
+    if (const double charged = waves * cost(plan, ceil_div(all, width), ceil_div(k_tiles, splits)); charged < best.cost)
+      best = {plan, charged};
   }
   return best;
 }
@@ -54,11 +64,11 @@ ProjectionPlan plan_batched(const Problem& problem) {
     const double streamed = 2.0 * kTileK * k_tiles * (plan.block_width + passes * problem.rows);
     return streamed + (plan.splits > 1 ? kFinishBytes + kBytesForASum * plan.block_width * problem.rows : 0);
   };
-  return plan_one_wave(problem, Kernel::batched, problem.rows <= 32 ? 32 : 64, cost);
+  return plan_one_wave(problem, Kernel::batched, short_tile_rows(problem, 64), cost).plan;
 }
 
 // In cycles. Too few warpgroups cannot keep a multiprocessor busy.
-ProjectionPlan plan_quantized_batched(const Problem& problem) {
+CostedPlan plan_quantized_batched(const Problem& problem, int most_rows = 128) {
   const auto cost = [&](const ProjectionPlan& plan, int passes, int k_tiles) {
     constexpr double kExpanding = 400, kFewestTiles = 2.5, kSumsInACycle = 3, kBatchOfSplits = 1500;
     const double tiles = std::max<double>(ceil_div(plan.tile_width, 2 * kTilePairs), kFewestTiles);
@@ -67,11 +77,11 @@ ProjectionPlan plan_quantized_batched(const Problem& problem) {
                            ceil_div(plan.splits, 4) * kBatchOfSplits;
     return multiplying + (plan.splits > 1 ? summing : 0);
   };
-  return plan_one_wave(problem, Kernel::quantized_batched, std::clamp(power_of_two_from(problem.rows), 16, 128), cost);
+  return plan_one_wave(problem, Kernel::quantized_batched, short_tile_rows(problem, most_rows), cost);
 }
 
 // In cycles. A narrower tile is no quicker.
-ProjectionPlan plan_int4_large(const Problem& problem) {
+CostedPlan plan_int4_large(const Problem& problem) {
   const auto cost = [&](const ProjectionPlan& plan, int passes, int k_tiles) {
     constexpr double kMultiplying = 4096, kStoring = 4096, kSumsInACycle = 3;
     const double summing = plan.splits > 1 ? plan.block_width * plan.tile_rows / kSumsInACycle : 0;
@@ -82,6 +92,25 @@ ProjectionPlan plan_int4_large(const Problem& problem) {
 
 bool suits_int4_large(const Problem& problem) {
   return problem.weights.format == WeightFormat::int4 && problem.rows > kInt4LargeRows / 2;
+}
+
+// In cycles.
+CostedPlan plan_narrow(const Problem& problem) {
+  const auto cost = [&](const ProjectionPlan& plan, int /*passes*/, int k_tiles) {
+    constexpr double kForAWeightRow = 20, kForAnInputRow = 5;
+    return k_tiles * (kForAWeightRow * plan.tile_width + kForAnInputRow * plan.tile_rows);
+  };
+  const CostedPlan best = plan_one_wave(problem, Kernel::narrow, short_tile_rows(problem, 64), cost);
+  return best.plan.block_width <= 2 * kTilePairs ? best : CostedPlan{};
+}
+
+// Where K is not split, smaller tiles are the only way to fill the card with a matrix of few outputs.
+ProjectionPlan plan_quantized_unsplit(const Problem& problem) {
+  const CostedPlan best =
+      std::ranges::min({plan_quantized_batched(problem), plan_quantized_batched(problem, 64), plan_narrow(problem),
+                        suits_int4_large(problem) ? plan_int4_large(problem) : CostedPlan{}},
+                       {}, &CostedPlan::cost);
+  return best.plan;
 }
 
 bool suits_quantized_batched(const WeightShape& weights) {
@@ -120,15 +149,20 @@ double large_cycles(const Problem& problem, const ProjectionPlan& plan) {
 
 ProjectionPlan plan_large(const Problem& problem) {
   constexpr int kLeastPanels = 4, kMaxSplits = 8;
-  const int row_tiles = ceil_div(problem.rows, kMaxBands * kBandRows);
-  const int tile_rows = std::max(ceil_div(problem.rows, row_tiles * kBandRows), 2) * kBandRows;
   const int most = std::min({problem.most_splits(), problem.weights.columns / kPanel / kLeastPanels, kMaxSplits});
   ProjectionPlan best{};
   double least = INFINITY;
-  for (const int width : kLargeWidths) {
-    for (int splits = 1; splits <= std::max(most, 1); ++splits) {
-      const ProjectionPlan plan{.kernel = Kernel::large, .tile_rows = tile_rows, .tile_width = width, .splits = splits};
-      if (const double cycles = large_cycles(problem, plan); cycles < least) least = cycles, best = plan;
+  // Shorter tiles can fill the last wave. With few rows, splits and cuBLASLt do that better.
+  const bool may_be_short = !problem.may_split || problem.rows > 2 * kMaxBands * kBandRows;
+  for (int bands = kMaxBands; bands >= (may_be_short ? 2 : kMaxBands); --bands) {
+    const int row_tiles = ceil_div(problem.rows, bands * kBandRows);
+    const int tile_rows = std::max(ceil_div(problem.rows, row_tiles * kBandRows), 2) * kBandRows;
+    for (const int width : kLargeWidths) {
+      for (int splits = 1; splits <= std::max(most, 1); ++splits) {
+        const ProjectionPlan plan{
+            .kernel = Kernel::large, .tile_rows = tile_rows, .tile_width = width, .splits = splits};
+        if (const double cycles = large_cycles(problem, plan); cycles < least) least = cycles, best = plan;
+      }
     }
   }
   return best;
@@ -159,10 +193,11 @@ ProjectionPlan plan_projection(const WeightShape& weights, int rows, EpilogueKin
     plan.quantizes_input = true;
     return plan;
   }
-  if (card.wgmma && suits_int4_large(problem)) return plan_int4_large(problem);
+  if (card.wgmma && suits_int4_large(problem)) return plan_int4_large(problem).plan;
   if (!dense) {
-    // With many rows it pays to expand the weights for cuBLASLt.
-    if (card.wgmma) return rows <= 512 && suits_quantized_batched(weights) ? plan_quantized_batched(problem) : kBlas;
+    if (card.wgmma)
+      return rows <= kMostUnexpandedRows && suits_quantized_batched(weights) ? plan_quantized_batched(problem).plan
+                                                                             : kBlas;
     return weights.format == WeightFormat::int4 && rows <= 128 ? plan_int4_tiled(problem) : kBlas;
   }
   if (!card.wgmma) return kBlas;
@@ -177,9 +212,19 @@ ProjectionPlan plan_invariant_projection(const WeightShape& weights, int rows, E
   const Problem problem{
       .weights = weights, .rows = rows, .kind = kind, .multiprocessors = card.multiprocessors, .may_split = false};
   const bool dense = weights.format == WeightFormat::dense;
-  if (card.wgmma && dense) return rows <= 64 ? plan_batched(problem) : plan_large(problem);
-  if (card.wgmma && suits_int4_large(problem)) return plan_int4_large(problem);
-  if (card.wgmma && suits_quantized_batched(weights)) return plan_quantized_batched(problem);
+  if (card.wgmma && dense) {
+    constexpr int kWidestBatched = 192;
+    // The batched kernel's smaller tiles fill the card with a matrix of few outputs.
+    const ProjectionPlan batched = plan_batched(problem);
+    return rows <= 64 || batched.block_width <= kWidestBatched ? batched : plan_large(problem);
+  }
+  if (card.wgmma && weights.format == WeightFormat::fp8 && suits_quantized_batched(weights) &&
+      rows > kMostUnexpandedRows && 2 * weights.rows * weights.row_bytes() <= kDequantizedBytes) {
+    ProjectionPlan plan = plan_large(problem);
+    plan.expands_weights = true;
+    return plan;
+  }
+  if (card.wgmma && suits_quantized_batched(weights)) return plan_quantized_unsplit(problem);
   if (weights.format == WeightFormat::int4) return plan_int4_tiled(problem);
   return {.kernel = Kernel::skinny, .tile_rows = dense ? 16 : 8};
 }

@@ -10,6 +10,8 @@ namespace yoke::cuda {
 
 inline constexpr int kWeightRowAlignment = 16;
 inline constexpr std::size_t kPartialSumBytes = std::size_t{32} << 20;
+// Quantized weights are expanded this much at a time.
+inline constexpr std::size_t kDequantizedBytes = std::size_t{128} << 20;
 
 inline constexpr int kWholeRowShift = 30;
 
@@ -51,15 +53,15 @@ inline constexpr int kInt4LargeRows = 256, kInt4LargeTiles = 2;
 inline constexpr int kTiledWidth = 128, kTiledColumns = 128, kTiledResidentBlocks = 2;
 
 struct ProjectionPlan {
-  enum class Kernel : std::uint8_t { skinny, batched, large, quantized_batched, int4_large, int4_tiled, blas };
+  enum class Kernel : std::uint8_t { skinny, narrow, batched, large, quantized_batched, int4_large, int4_tiled, blas };
   Kernel kernel;
   int tile_rows = 0;             // Input rows that a block takes at a time.
   int tile_width = 0;            // Weight rows that it takes at a time.
   int block_width = 0;           // Weight rows that a batched block takes in all.
   int splits = 1;                // Blocks that share K. If several, they leave partial sums and apply no epilogue.
   bool quantizes_input = false;  // To FP8, for FP8 MMAs.
-
-  bool rotates = false;  // Whether the kernel can apply RoPE.
+  bool expands_weights = false;  // To 16 bits and all at once, for the large kernel.
+  bool rotates = false;          // Whether the kernel can apply RoPE.
 
   // Whether the kernel itself can apply the epilogue.
   [[nodiscard]] constexpr bool fuses(EpilogueKind kind) const {

@@ -65,6 +65,7 @@ struct Projection {
 // `before` is the norm that the input still awaits. `after`, with a plain epilogue, is the one that the output begins.
 void project_skinny(const Launch& launch, const Projection& projection, const DeferredNorm& before,
                     const DeferredNorm& after);
+void project_narrow(const Launch& launch, const Projection& projection);
 void project_batched(const Launch& launch, const Projection& projection);
 void project_large(const Launch& launch, const Projection& projection);
 void project_quantized_batched(const Launch& launch, const Projection& projection);

@@ -28,7 +28,7 @@ struct alignas(1024) Shared {
 // Fills the stages in turn. One whole warp calls it.
 template <int kRows, int kRun>
 struct Producer {
-  static constexpr int kStages = Shared<kRows, kRun>::kStages;
+  static constexpr int kStages = Shared<kRows, kRun>::kStages, kPanels = kRuns * kRun / 64;
   const BatchedWork& work;
   Shared<kRows, kRun>& shared;
   int begin, end;
@@ -43,12 +43,11 @@ struct Producer {
   __device__ void fetch_codes() const {
     auto& stage = shared.stages[turn % kStages];
     Barrier& landed = shared.ring.filled[turn % kStages];
-    landed.arrive_expecting(2 * work.pass_pairs * sizeof(stage.codes[0]) + sizeof(stage.inputs));
+    landed.arrive_expecting(2 * work.pass_pairs * sizeof(stage.codes[0]) + work.input_bytes(kPanels));
     tma_load<true>(stage.codes, work.weight_map, pass, k_tile, landed);
   }
   __device__ void fetch_inputs() const {
-    tma_load<false>(shared.stages[turn % kStages].inputs, work.input_map, blockIdx.x * kRows,
-                    k_tile * (kRuns * kRun / 64), shared.ring.filled[turn % kStages]);
+    work.fetch_inputs<kRows, kPanels>(shared.stages[turn % kStages].inputs, k_tile, shared.ring.filled[turn % kStages]);
   }
 
   // The first codes come before the previous kernel ends.
@@ -79,7 +78,7 @@ __device__ __forceinline__ void multiply_k_tile(const uint4* low_row, const uint
                                                 float4 (&sums)[kRows / 8], Midway midway) {
   // Runs that are expanded while the tensor cores work on those before.
   constexpr int kSteps = kRun / 16, kBatch = (kRows * 32 > 64 * kRun ? 2 : 4) / kSteps;
-  const int swizzle = threadIdx.x % 32 / 4, first_byte = threadIdx.x % 4 * 2;
+  const int swizzle = threadIdx.x % 32 / 4;
   const std::uint64_t first_input = inputs.operand(0, 0);
   unsigned low_group = 0, high_group = 0;
 #pragma unroll
@@ -90,17 +89,8 @@ __device__ __forceinline__ void multiply_k_tile(const uint4* low_row, const uint
       const int run = first + i;
       if (run % kGroupRuns == 0)
         low_group = groups.word(run / kGroupRuns, 0), high_group = groups.word(run / kGroupRuns, 1);
-      const uint4 low = low_row[run ^ swizzle], high = high_row[run ^ swizzle];
-      if constexpr (kSteps == 2) {
-        expand_run<T>(low, high, low_group, high_group, operands + 2 * i);
-      } else {
-        const unsigned selector = e4m3_selector(first_byte, first_byte + 1);
-        const unsigned low_factor = e4m3_factor<T>(__uint_as_float(low_group)),
-                       high_factor = e4m3_factor<T>(__uint_as_float(high_group));
-        operands[i] = {
-            expand_e4m3<T>(low.x, low.y, selector, low_factor), expand_e4m3<T>(high.x, high.y, selector, high_factor),
-            expand_e4m3<T>(low.z, low.w, selector, low_factor), expand_e4m3<T>(high.z, high.w, selector, high_factor)};
-      }
+      expand_run<T, kRun>(low_row[run ^ swizzle], high_row[run ^ swizzle], low_group, high_group,
+                          operands + kSteps * i);
     }
     wgmma_fence();
 #pragma unroll
@@ -129,10 +119,7 @@ __global__ void __maxnreg__(kRun == 16 && kRows <= 64 ? 96 : 128)
   }
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), own_pair = threadIdx.x / 4;
   const int begin = work.first_k_tile(blockIdx.y), end = work.first_k_tile(blockIdx.y + 1);
-  const auto load_groups = [&](int pass, int k_tile) {
-    return Groups<kRun, kGroupRuns>::load(work.weights, min(pass + own_pair, work.weights.rows / 2 - 1), k_tile);
-  };
-  auto next_groups = load_groups(work.first_pair(), begin);
+  GroupLookahead<kRun, kGroupRuns> lookahead(work, begin, end);
   __syncthreads();
   Producer<kRows, kRun> producer{work, shared, begin, end};
   if (warp == kWarps - 1) producer.start();
@@ -147,8 +134,7 @@ __global__ void __maxnreg__(kRun == 16 && kRows <= 64 ? 96 : 128)
     pin(sums);
 #pragma unroll 1
     for (int k_tile = begin; k_tile < end; ++k_tile, ++turn) {
-      const auto groups = next_groups;
-      next_groups = k_tile + 1 < end ? load_groups(pass, k_tile + 1) : load_groups(pass + work.pass_pairs, begin);
+      const auto groups = lookahead.take(pass, k_tile);
       // By the middle of a K tile, the others have most likely left the one before.
       const auto refill = [&] {
         if (warp == kWarps - 1 && turn > 0) producer.refill();

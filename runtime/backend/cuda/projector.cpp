@@ -78,8 +78,10 @@ Splits Projector::start(const ProjectionPlan& plan, const WeightBlock& block, co
     projection.input_scales = scales;
   }
   if (plan.kernel == Kernel::skinny) project_in_slabs(projection, input.norm, after);
+  if (plan.kernel == Kernel::narrow) project_narrow(stream_.launch(), projection);
   if (plan.kernel == Kernel::batched) project_batched(stream_.launch(), projection);
-  if (plan.kernel == Kernel::large) project_large(stream_.launch(), projection);
+  if (plan.kernel == Kernel::large && !plan.expands_weights) project_large(stream_.launch(), projection);
+  if (plan.expands_weights) project_expanded(projection);
   if (plan.kernel == Kernel::quantized_batched) project_quantized_batched(stream_.launch(), projection);
   if (plan.kernel == Kernel::int4_large) project_int4_large(stream_.launch(), projection);
   if (plan.kernel == Kernel::int4_tiled) project_int4_tiled(stream_.launch(), projection);
@@ -89,18 +91,27 @@ Splits Projector::start(const ProjectionPlan& plan, const WeightBlock& block, co
 
 // Only an invariant plan has more rows than the skinny kernel takes at once.
 void Projector::project_in_slabs(Projection projection, const DeferredNorm& before, const DeferredNorm& after) {
-  constexpr int kNominalMultiprocessors = 128;
+  constexpr int kEndlessMultiprocessors = 1 << 20;
   const int slab = projection.plan.tile_rows;
   Rows &input = projection.input, &output = projection.epilogue.output;
   for (int left = input.count; left > 0; left -= slab) {
     Launch launch = stream_.launch();
-    // They set how many warps divide K, and a rank's share of a card varies with the mesh.
-    if (invariant_) launch.multiprocessors = kNominalMultiprocessors;
+    // Outputs for each multiprocessor set how many warps divide K, and both vary with the mesh.
+    if (invariant_) launch.multiprocessors = kEndlessMultiprocessors;
     input.count = std::min(left, slab);
     project_skinny(launch, projection, before, after);
     input = from_column(input, slab * input.stride, false);
     output = from_column(output, slab * output.stride, projection.epilogue.kind == EpilogueKind::float32);
   }
+}
+
+void Projector::project_expanded(Projection projection) {
+  dequantize(stream_.launch(), projection.weights, dequantized_.get());
+  projection.weights.format = WeightFormat::dense;
+  projection.weights.values = dequantized_.get();
+  Launch launch = stream_.launch();
+  launch.overlap = false;  // Or it would fetch its first weights before they exist.
+  project_large(launch, projection);
 }
 
 void Projector::project_with_blas(const Projection& projection) {

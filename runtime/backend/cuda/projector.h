@@ -42,6 +42,7 @@ class Projector {
   Splits start(const ProjectionPlan& plan, const WeightBlock& block, const ProjectionInput& input,
                const Epilogue& epilogue, const DeferredNorm& after = {});
   void project_in_slabs(Projection projection, const DeferredNorm& before, const DeferredNorm& after);
+  void project_expanded(Projection projection);
   void project_with_blas(const Projection& projection);
 
   Stream& stream_;

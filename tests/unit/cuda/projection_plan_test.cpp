@@ -50,20 +50,26 @@ TEST_CASE("every plan fits its card and its scratch") {
   }
 }
 
-TEST_CASE("an invariant plan keeps one order of adding at every row count") {
+TEST_CASE("an invariant plan keeps one order of adding at any count of rows and outputs") {
   const Card card = GENERATE(as<Card>{}, kH200, kA100);
   const WeightFormat format = GENERATE(WeightFormat::dense, WeightFormat::int4, WeightFormat::fp8, WeightFormat::mxfp4);
   const EpilogueKind kind = GENERATE(EpilogueKind::plain, EpilogueKind::float32, EpilogueKind::gated);
-  const WeightShape weights{format, 4096, 14336, format == WeightFormat::fp8 ? kWholeRowShift : 5};
-  const ProjectionPlan first = plan_invariant_projection(weights, 1, kind, card);
-  for (const int rows : {1, 9, 33, 64, 65, 128, 300, 513, 8192}) {
-    const ProjectionPlan plan = plan_invariant_projection(weights, rows, kind, card);
-    const Kernel for_few_rows = plan.kernel == Kernel::large        ? Kernel::batched
-                                : plan.kernel == Kernel::int4_large ? Kernel::quantized_batched
-                                                                    : plan.kernel;
-    CHECK(for_few_rows == first.kernel);
-    CHECK((plan.kernel != Kernel::blas && plan.splits == 1 && !plan.quantizes_input && !plan.rotates));
-    if (plan.kernel == Kernel::skinny) CHECK(plan.tile_rows == first.tile_rows);
+  // A rank's share of the outputs varies with the mesh.
+  const auto plan_for = [&](int outputs, int rows) {
+    const int group_shift = format == WeightFormat::fp8 ? kWholeRowShift : 5;
+    return plan_invariant_projection({format, outputs, 14336, group_shift}, rows, kind, card);
+  };
+  const auto is_one_chain = [](Kernel kernel) { return kernel != Kernel::skinny && kernel != Kernel::int4_tiled; };
+  const ProjectionPlan first = plan_for(4096, 1);
+  for (const int outputs : {16, 1024, 4096, 28672}) {
+    for (const int rows : {1, 9, 33, 64, 65, 128, 300, 513, 8192}) {
+      const ProjectionPlan plan = plan_for(outputs, rows);
+      CHECK((is_one_chain(first.kernel) ? is_one_chain(plan.kernel) : plan.kernel == first.kernel));
+      CHECK((plan.kernel != Kernel::blas && plan.splits == 1 && !plan.quantizes_input && !plan.rotates));
+      if (plan.kernel == Kernel::skinny) CHECK(plan.tile_rows == first.tile_rows);
+      if (plan.kernel == Kernel::narrow) CHECK(plan.block_width <= 2 * kTilePairs);
+      if (plan.expands_weights) CHECK(std::size_t{2} * outputs * 14336 <= kDequantizedBytes);
+    }
   }
 }
 
