@@ -8,6 +8,7 @@
 #include "tests/kernels/support/same_bits.h"
 #include "tests/kernels/support/schedule.h"
 #include "tests/support/catch.h"
+#include "tests/support/gpu.h"
 
 namespace yoke::testing {
 namespace {
@@ -180,6 +181,7 @@ TEST_CASE("attention has the bits of decode in any chunking", "[invariance][atte
       {.heads = {13, 2, 64, 12, 5}, .lengths = lengths},
       {.heads = {2, 1, 64, 2, 0}, .lengths = many_prompts(kMaxSequences, 24)},
       {.heads = {3, 1, 64, 3, 0}, .lengths = lengths, .window = 70, .sinks = true},
+      {.heads = {2, 1, 128, 2, 0}, .lengths = {900, 70}, .window = 200},
       {.heads = {2, 1, 256, 2, 0}, .lengths = lengths, .norms = true, .gated = true},
       {.heads = {2, 1, 512, 2, 0}, .lengths = {150, 9}, .window = 100, .norms = true},
       {.heads = {4, 2, 48, 3, 1}, .lengths = lengths, .window = 21},
@@ -194,6 +196,14 @@ TEST_CASE("attention has the bits of decode in any chunking", "[invariance][atte
 TEST_CASE("attention over a long context has the bits of decode", "[invariance][attention][long]") {
   CHECK(check_attention({.heads = {2, 1, 128, 2, 0}, .lengths = {kLongPrompt, 600}}) +
             check_attention({.heads = {2, 1, 64, 2, 0}, .lengths = {1500, 3}, .window = 700, .sinks = true}) ==
+        0);
+}
+
+// With this many heads and sequences, a GPU gives each context to one block instead of dividing it.
+TEST_CASE("attention in a full batch has the bits of a prompt", "[invariance][attention][wide]") {
+  if (!gpu_is_expected()) return;
+  CHECK(check_attention({.heads = {32, 32, 64, 1, 0}, .lengths = std::vector(13, 600)}) +
+            check_attention({.heads = {32, 32, 128, 1, 0}, .lengths = std::vector(13, 600), .window = 150}) ==
         0);
 }
 

@@ -18,6 +18,20 @@ __device__ inline int kv_head_of(const HeadLayout& heads, int query_head) {
   return (query_head + heads.group_offset) / heads.group_size;
 }
 
+// The query heads of block `index` of the `blocks` that decode_blocks_per_part() counts. There may be none.
+struct DecodeHeads {
+  int kv_head, first, count;
+
+  __device__ DecodeHeads(const HeadLayout& layout, int index, int blocks) {
+    const int blocks_per_group = blocks / layout.kv_heads;
+    kv_head = index / blocks_per_group;
+    const int group_begin = kv_head * layout.group_size - layout.group_offset;
+    const int begin = group_begin + index % blocks_per_group * kDecodeHeads;
+    first = max(begin, 0);
+    count = min(min(begin + kDecodeHeads, group_begin + layout.group_size), layout.query_heads) - first;
+  }
+};
+
 // In base 2, like the scores.
 __device__ inline float sink_of(const AttentionArgs& args, int head) {
   return args.sinks != nullptr ? args.sinks[head] * 1.44269504F : -INFINITY;

@@ -18,7 +18,7 @@ struct AttentionArgs {
   Rows output;
   float score_scale;   // Gives scores in base 2.
   const float* sinks;  // [query_heads] logits with no value, or null
-  bool invariant;      // See kInvariantStreams. Not for attend_decode().
+  bool invariant;      // See kInvariantStreams. The decode kernels ignore it.
 };
 
 constexpr bool has_tuned_attention(const HeadLayout& heads) {
@@ -69,6 +69,15 @@ void attend_decode(const Launch& launch, const AttentionArgs& args, const Decode
 // With this many, whether one block takes them all or each has its own, a row's bits depend on its position alone.
 inline constexpr std::int16_t kInvariantStreams = 8;
 
+// Their tiles, for heads of up to kMaxStreamsDim.
+inline constexpr int kInvariantTokens = 64, kMaxStreamsDim = 256;
+
+// Decode attention with those bits, on Hopper and for a 16-bit cache. A context has one part, or one for each stream
+// that can have a tile. It ignores `warps`.
+void attend_streams(const Launch& launch, const AttentionArgs& args, const DecodeWork& work);
+// On one multiprocessor.
+inline constexpr int kResidentStreamBlocks = 4;
+
 // Some rows of one sequence, with `context` ending at the last, against one of `splits` streams of that context.
 // An unused entry has no rows.
 struct SpanPart : SequenceSpan {
@@ -101,8 +110,9 @@ void attend_grouped(const Launch& launch, const AttentionArgs& args, const Group
 
 inline constexpr int kPrefillTileRows = 128;
 
-// Tiles have up to kPrefillTileRows rows and are not split. Longest first. Neither kernel takes an FP8 cache, or is
-// invariant.
+// Tiles have up to kPrefillTileRows rows and are not split. Longest first. Neither kernel takes an FP8 cache.
+// This one can be invariant for heads of up to kMaxInvariantPrefillDim.
+inline constexpr int kMaxInvariantPrefillDim = 128;
 void attend_prefill_wgmma(const Launch& launch, const AttentionArgs& args, const SpanPart* tiles, int count);
 // For GPUs without WGMMA.
 inline constexpr int kMaxPortablePrefillDim = 128;

@@ -176,12 +176,8 @@ __global__ void __maxnreg__(kDim == 64 ? 128 : 168) decode_kernel(AttentionArgs 
   constexpr int kRecord = Attention::kRecord;
   extern __shared__ float4 shared[];  // [teams, heads, kRecord] floats
   const DecodePart part = work.parts[blockIdx.y];
-  const int blocks_per_group = gridDim.x / args.heads.kv_heads, kv_head = blockIdx.x / blocks_per_group;
-  const int group_begin = kv_head * args.heads.group_size - args.heads.group_offset;
-  const int tile_begin = group_begin + blockIdx.x % blocks_per_group * kDecodeHeads;
-  const int first_head = max(tile_begin, 0);
-  const int heads =
-      min(min(tile_begin + kDecodeHeads, group_begin + args.heads.group_size), args.heads.query_heads) - first_head;
+  const DecodeHeads own(args.heads, blockIdx.x, gridDim.x);
+  const int kv_head = own.kv_head, first_head = own.first, heads = own.count;
   if (part.splits == 0 || heads <= 0) return;
 
   const int team = threadIdx.x / 32 / Attention::kTeam, teams = blockDim.x / 32 / Attention::kTeam,

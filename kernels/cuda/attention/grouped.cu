@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/attention/fp8.cuh"
-#include "kernels/cuda/attention/softmax.cuh"
+#include "kernels/cuda/attention/streams.cuh"
 
 namespace yoke::cuda {
 namespace {
@@ -32,35 +32,6 @@ struct QueryGroup {
   __device__ int head(int query) const { return first_head + (first + min(query, count - 1)) % heads; }
   __device__ T* in(const Rows& rows, int first_row, int query) const {
     return row_of<T>(rows, first_row + row(query)) + head(query) * kDim;
-  }
-};
-
-// The streams that a warp has finished, merged as Mixture::of_splits() would.
-template <class Softmax, int kDim>
-struct Folded {
-  Mixture rows[2][kDim / 16];
-
-  // Leaves the softmax empty.
-  __device__ void take(Softmax& softmax) {
-    const float2 first{softmax.top.x, quad_sum(softmax.total.x)}, second{softmax.top.y, quad_sum(softmax.total.y)};
-#pragma unroll
-    for (int n = 0; n < kDim / 8; n += 2) {
-      const float4 a = softmax.mixed[n], b = softmax.mixed[n + 1];
-      rows[0][n / 2].merge({a.x, a.y, b.x, b.y}, first);
-      rows[1][n / 2].merge({a.z, a.w, b.z, b.w}, second);
-    }
-    softmax = {};
-  }
-
-  __device__ void give(Softmax& softmax) const {
-    softmax.top = {rows[0][0].top, rows[1][0].top};
-    if (threadIdx.x % 4 == 0) softmax.total = {rows[0][0].total, rows[1][0].total};
-#pragma unroll
-    for (int n = 0; n < kDim / 8; n += 2) {
-      const float4 a = rows[0][n / 2].values, b = rows[1][n / 2].values;
-      softmax.mixed[n] = {a.x, a.y, b.x, b.y};
-      softmax.mixed[n + 1] = {a.z, a.w, b.z, b.w};
-    }
   }
 };
 
@@ -160,7 +131,7 @@ __global__ void __launch_bounds__(kThreads, 2) grouped_kernel(AttentionArgs args
       softmax.hide(positions.x - first - 2 * t, positions.y - first - 2 * t, window);
     softmax.fade(softmax.exponentiate(args.score_scale));
     softmax.mix({values.at(0, first_element / 8)});
-    if (folds && ends_stream) folded.take(softmax);
+    if (folds && ends_stream) folded.take(softmax, softmax.top, softmax.total), softmax.restart();
   }
   if (folds) folded.give(softmax);
 
@@ -192,14 +163,10 @@ __global__ void __launch_bounds__(kThreads, 2) grouped_kernel(AttentionArgs args
   // One block merges them all, so each thread keeps many loads in flight.
   constexpr int kRuns = 4, kStride = kDim / kRuns;
   for (int i = threadIdx.x; i < group.count * kStride / 4; i += kThreads) {
-    const int own = i / (kStride / 4), element = i % (kStride / 4) * 4;
-    const float sink = sink_of(args, group.head(own));
-    const auto mixtures =
-        Mixture::of_splits<kDim, kRuns>(part.splits, element, [&](int split) { return record_of(split, own); });
-    T* output = group.in(args.output, part.first_row, own) + element;
-#pragma unroll
-    for (int j = 0; j < kRuns; ++j)
-      *reinterpret_cast<uint2*>(output + kStride * j) = mixtures[j].template output<T>(sink);
+    const int own = i / (kStride / 4);
+    Mixture::write_merged<T, kDim, kRuns>(
+        part.splits, i % (kStride / 4) * 4, [&](int split) { return record_of(split, own); },
+        sink_of(args, group.head(own)), group.in(args.output, part.first_row, own));
   }
 }
 

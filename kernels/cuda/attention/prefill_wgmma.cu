@@ -3,9 +3,9 @@
 // of tokens while its product with the values of the tile before is under way.
 #include <algorithm>
 
-#include "kernels/cuda/attention/softmax.cuh"
+#include "kernels/cuda/attention/page_tile.cuh"
+#include "kernels/cuda/attention/streams.cuh"
 #include "kernels/cuda/staging.cuh"
-#include "kernels/cuda/tma.cuh"
 
 #if !YOKE_WGMMA
 #pragma nv_diag_suppress 177  // The kernel is empty here, so most of this file goes unused.
@@ -14,7 +14,7 @@
 namespace yoke::cuda {
 namespace {
 
-constexpr int kConsumerWarps = 8, kThreads = 32 * (kConsumerWarps + 4), kSlots = 2;
+constexpr int kConsumerWarps = 8, kThreads = 32 * (kConsumerWarps + 4);
 
 // A warpgroup has registers for 64 rows of 256 elements, so the two divide either the rows or a wider head.
 constexpr int block_rows(int head_dim) { return head_dim > 256 ? 64 : kPrefillTileRows; }
@@ -27,13 +27,17 @@ struct Work {
   int cluster;  // Blocks that take heads of one KV head, and each fetch some of its pages for all.
 };
 
-template <int kDim>
+template <int kDim, bool kInvariant>
 struct alignas(1024) Shared {
-  static constexpr int kRows = block_rows(kDim), kPanels = kDim / 64;
+  static constexpr int kRows = block_rows(kDim);
   // More is faster deep into a context, but wastes more along the diagonal and at a window's edge.
-  static constexpr int kTokens = kDim == 64 ? 128 : kDim == 128 ? 160 : kDim == 256 ? 64 : 32;
-  // A page is one run, so that one copy brings it: [groups of 8 tokens][panels][8 tokens][8 swizzled vectors]
-  using Group = uint4[kPanels][8][8];
+  static constexpr int kTokens = kInvariant    ? kInvariantTokens
+                                 : kDim == 64  ? 128
+                                 : kDim == 128 ? 160
+                                 : kDim == 256 ? 64
+                                               : 32;
+  static constexpr int kSlots = kInvariant ? 4 : 2;
+  using Group = TokenGroup<kDim>;
 
   uint4 queries[kRows * kDim / 8];
   Group tokens[2][kSlots][kTokens / 8];  // Keys, and values.
@@ -48,6 +52,19 @@ struct Item : SequenceSpan {
   int head;
   int oldest;  // The start of the first page that a row sees.
 };
+
+// Like Streams, with all of an item's tiles in one.
+template <int kTokens>
+struct OneStream {
+  int oldest, context;
+
+  __device__ int first_of(int) const { return oldest; }
+  __device__ bool ends_stream(int) const { return false; }
+  __device__ int after(int tile) const { return tile + kTokens; }
+};
+
+template <int kTokens, bool kInvariant>
+using TileOrder = std::conditional_t<kInvariant, Streams<kTokens>, OneStream<kTokens>>;
 
 // Tiles come longest first, so the blocks take each wave of items in the opposite order to the last.
 template <int kRows, class Body>
@@ -70,7 +87,7 @@ __device__ __forceinline__ void for_each_item(const Work& work, Body body) {
 
 // Slots past `count` may hold NaN, which a weight of zero would not cancel. The whole warp calls it.
 template <class T, int kDim>
-__device__ void copy_last_values(typename Shared<kDim>::Group* groups, const T* page, int count) {
+__device__ void copy_last_values(TokenGroup<kDim>* groups, const T* page, int count) {
 #pragma unroll 2
   for (int i = threadIdx.x % 32; i < kPageTokens * kDim / 8; i += 32) {
     const int token = i / (kDim / 8), vector = i % (kDim / 8);
@@ -84,19 +101,22 @@ __device__ void copy_last_values(typename Shared<kDim>::Group* groups, const T* 
 }
 
 // Lane i copies page i of each tile of tokens.
-template <class T, int kDim>
-__device__ void produce(const Work& work, Shared<kDim>& shared) {
-  constexpr int kTokens = Shared<kDim>::kTokens, kPageBytes = kPageTokens * kDim * sizeof(T);
+template <class T, int kDim, bool kInvariant>
+__device__ void produce(const Work& work, Shared<kDim, kInvariant>& shared) {
+  constexpr int kTokens = Shared<kDim, kInvariant>::kTokens, kSlots = Shared<kDim, kInvariant>::kSlots,
+                kPageBytes = kPageTokens * kDim * sizeof(T);
   const AttentionArgs& args = work.args;
   const int lane = threadIdx.x % 32;
   unsigned items = 0, turn = 0;
   for_each_item<block_rows(kDim)>(work, [&](const Item& item) {
     const int kv_head = kv_head_of(args.heads, item.head);
+    const TileOrder<kTokens, kInvariant> order{item.oldest, item.context};
 #pragma unroll 1
-    for (int first = item.oldest; first < item.context; first += kTokens, ++turn) {
+    for (int first = order.first_of(0); first < item.context; first = order.after(first), ++turn) {
       const int count = item.context - first, own = count - lane * kPageTokens;
       const bool copies = lane < kTokens / kPageTokens;
-      const int page = copies && own > 0 ? args.pages[item.first_page + first / kPageTokens + lane] : -1;
+      const bool is_held = own > 0 && (!kInvariant || first + lane * kPageTokens >= item.oldest);
+      const int page = copies && is_held ? args.pages[item.first_page + first / kPageTokens + lane] : -1;
 #pragma unroll
       for (int is_value = 0; is_value < 2; ++is_value) {
         Barrier& landed = shared.token_rings[is_value].claim(turn);
@@ -104,7 +124,7 @@ __device__ void produce(const Work& work, Shared<kDim>& shared) {
         auto* groups = shared.tokens[is_value][turn % kSlots];
         const int last = is_value && count < kTokens && count % kPageTokens > 0 ? count / kPageTokens : -1;
         // Rows before the cache's first read as zeros.
-        const int row = page < 0 ? -kPageTokens : ((page * args.heads.kv_heads + kv_head) * 2 + is_value) * kPageTokens;
+        const int row = page < 0 ? -kPageTokens : cache_row(args.heads, page, kv_head, is_value);
         if (copies && lane != last && (lane + blockIdx.x) % work.cluster == 0)
           tma_multicast(groups + 2 * lane, work.cache_map, row, 0, landed, work.cluster);
         if (last >= 0) {
@@ -113,7 +133,7 @@ __device__ void produce(const Work& work, Shared<kDim>& shared) {
         }
         if (lane == 0) landed.arrive_expecting(kPageBytes * (kTokens / kPageTokens - (last >= 0 ? 1 : 0)));
         // After the first keys, whose slot is free sooner.
-        if (is_value || first > item.oldest) continue;
+        if (is_value || first != order.first_of(0)) continue;
         Barrier& queries_landed = shared.query_ring.claim(items++);
         if (is_elected()) {
           queries_landed.arrive_expecting(sizeof(shared.queries));
@@ -125,47 +145,60 @@ __device__ void produce(const Work& work, Shared<kDim>& shared) {
 }
 
 // One warpgroup's 64 rows. Warp w has rows 16w and up.
-template <class T, int kDim>
+template <class T, int kDim, bool kInvariant>
 class Consumer {
+  using Memory = Shared<kDim, kInvariant>;
+
  public:
-  __device__ Consumer(const Work& work, Shared<kDim>& shared, int warp) : work_(work), shared_(shared), warp_(warp) {
+  __device__ Consumer(const Work& work, Memory& shared, int warp) : work_(work), shared_(shared), warp_(warp) {
     if (warpgroup() == 1) pass_tensor_cores();
   }
 
   __device__ __forceinline__ void attend(const Item& item) {
     Softmax softmax;
     Weights weights;
+    Folded<Softmax, kOwn> folded;
+    const TileOrder<kTokens, kInvariant> order{item.oldest, item.context};
+    int before = order.first_of(0), first = order.after(before);
     shared_.query_ring.wait(items_);
     shared_.token_rings[0].wait(turn_);
     start_scores(softmax);
     wgmma_wait<0>();
-    weigh(softmax, item, item.oldest);
+    weigh(softmax, item, before, first >= item.context);
     weights.take(softmax);
 #pragma unroll 1
-    for (int first = item.oldest + kTokens; first < item.context; first += kTokens) {
+    for (int next; first < item.context; before = first, first = next) {
+      next = order.after(first);
       shared_.token_rings[0].wait(++turn_);
       await_tensor_cores();
       start_scores(softmax);
       start_mixing(softmax, weights, turn_ - 1);
       pass_tensor_cores();
       wgmma_wait<1>();
-      const float2 fade = weigh(softmax, item, first);
+      const float2 top = softmax.top, total = softmax.total;
+      if (order.ends_stream(before)) softmax.restart();
+      const float2 fade = weigh(softmax, item, first, next >= item.context);
       pin(softmax.scores);
       // It passes at once, but its branch keeps ptxas from moving the wait for the products ahead of the softmax.
       shared_.token_rings[1].wait(turn_ - 1);
       finish_mixing(softmax, turn_ - 1);
-      // Deep into a context, few tiles bring a row a new largest score.
-      if (__any_sync(kAllLanes, fade.x != 1 || fade.y != 1)) softmax.fade(fade);
+      if (order.ends_stream(before)) {
+        folded.take(softmax, top, total);
+      } else if (__any_sync(kAllLanes, fade.x != 1 || fade.y != 1)) {
+        softmax.fade(fade);  // Deep into a context, few tiles bring a row a new largest score.
+      }
       weights.take(softmax);
     }
     start_mixing(softmax, weights, turn_);
     finish_mixing(softmax, turn_++);
+    if (kInvariant) folded.take(softmax, softmax.top, softmax.total), folded.give(softmax);
     store(softmax, item);
   }
 
  private:
-  static constexpr int kRows = block_rows(kDim), kTokens = Shared<kDim>::kTokens, kOwn = std::min(kDim, 256);
-  static constexpr int kGroupBytes = sizeof(typename Shared<kDim>::Group);
+  static constexpr int kRows = block_rows(kDim), kTokens = Memory::kTokens, kSlots = Memory::kSlots,
+                       kOwn = std::min(kDim, 256);
+  static constexpr int kGroupBytes = sizeof(typename Memory::Group);
   using Softmax = RunningSoftmax<T, kOwn, kTokens>;
 
   struct Weights {
@@ -200,10 +233,10 @@ class Consumer {
   }
 
   // For scores that have finished.
-  __device__ __forceinline__ float2 weigh(Softmax& softmax, const Item& item, int first) {
+  __device__ __forceinline__ float2 weigh(Softmax& softmax, const Item& item, int first, bool is_last) {
     pin(softmax.scores);
     shared_.token_rings[0].release_in_cluster(turn_, work_.cluster);
-    if (first + kTokens >= item.context) shared_.query_ring.release(items_++);
+    if (is_last) shared_.query_ring.release(items_++);
     const int lead = item.context - item.rows + first_row() - first;
     softmax.template hide_unseen<64>(lead, warp_ % 4 * 16, work_.args.window);
     return softmax.exponentiate(work_.args.score_scale);
@@ -241,18 +274,18 @@ class Consumer {
   }
 
   const Work& work_;
-  Shared<kDim>& shared_;
+  Memory& shared_;
   int warp_;
   unsigned items_ = 0, turn_ = 0;
 };
 
 #endif
 
-template <class T, int kDim>
+template <class T, int kDim, bool kInvariant>
 __global__ void __launch_bounds__(kThreads, 1) prefill_wgmma_kernel(const __grid_constant__ Work work) {
 #if YOKE_WGMMA
   extern __shared__ __align__(1024) uint4 memory[];
-  auto& shared = *reinterpret_cast<Shared<kDim>*>(memory);
+  auto& shared = *reinterpret_cast<Shared<kDim, kInvariant>*>(memory);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   if (threadIdx.x == 0) {
     prefetch_tensor_map(work.query_map);
@@ -269,17 +302,16 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_wgmma_kernel(const __grid
     if (warp == kConsumerWarps) produce<T>(work, shared);
   } else {
     take_registers<232>();
-    Consumer<T, kDim> consumer(work, shared, warp);
+    Consumer<T, kDim, kInvariant> consumer(work, shared, warp);
     for_each_item<block_rows(kDim)>(work, [&](const Item& item) { consumer.attend(item); });
     if (work.cluster > 1) leave_cluster();
   }
 #endif
 }
 
-template <class T, int kDim>
+template <class T, int kDim, bool kInvariant = false>
 void start_prefill(const Launch& launch, const AttentionArgs& args, const SpanPart* tiles, int count) {
   constexpr int kRows = block_rows(kDim), kPanels = kDim / 64;
-  constexpr std::size_t kTokenBytes = kDim * sizeof(T);
   const HeadLayout& heads = args.heads;
   const bool pairs_up = (heads.query_heads | heads.group_size | heads.group_offset) % 2 == 0;
   const int cluster = pairs_up ? 2 : 1;
@@ -287,15 +319,14 @@ void start_prefill(const Launch& launch, const AttentionArgs& args, const SpanPa
       .query_map = make_tensor_map(args.queries.data, {{{args.queries.count, sizeof(T) * args.queries.stride, kRows},
                                                         {args.heads.query_heads * kPanels, 128, kPanels},
                                                         {1, 128, 1}}}),
-      .cache_map = make_tensor_map(args.cache,
-                                   {{{INT32_MAX, kTokenBytes, 8}, {kPanels, 128, kPanels}, {2, 8 * kTokenBytes, 2}}}),
+      .cache_map = make_cache_map(args.cache, kDim),
       .args = args,
       .tiles = tiles,
       .items = count * (kPrefillTileRows / kRows) * args.heads.query_heads,
       .cluster = cluster};
-  start_clusters(launch, prefill_wgmma_kernel<T, kDim>,
+  start_clusters(launch, prefill_wgmma_kernel<T, kDim, kInvariant>,
                  std::min(work.items, std::max(launch.multiprocessors / cluster, 1) * cluster), cluster, kThreads,
-                 sizeof(Shared<kDim>), work);
+                 sizeof(Shared<kDim, kInvariant>), work);
 }
 
 }  // namespace
@@ -303,6 +334,8 @@ void start_prefill(const Launch& launch, const AttentionArgs& args, const SpanPa
 void attend_prefill_wgmma(const Launch& launch, const AttentionArgs& args, const SpanPart* tiles, int count) {
   const int dim = args.heads.head_dim;
   with_element(launch.dtype, [&]<class T>(T) {
+    if (args.invariant)
+      return (dim == 64 ? start_prefill<T, 64, true> : start_prefill<T, 128, true>)(launch, args, tiles, count);
     (dim == 64    ? start_prefill<T, 64>
      : dim == 128 ? start_prefill<T, 128>
      : dim == 256 ? start_prefill<T, 256>

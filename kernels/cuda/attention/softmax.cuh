@@ -80,6 +80,9 @@ struct RunningSoftmax {
     for (float4& m : mixed) m = {m.x * by.x, m.y * by.x, m.z * by.y, m.w * by.y};
   }
 
+  // For another stream. `mixed` is the caller's to clear.
+  __device__ void restart() { top = {kNoScore, kNoScore}, total = {}; }
+
   // Makes `mixed` the output.
   __device__ void normalize(float sink) {
     fade({softmax_scale(top.x, quad_sum(total.x), sink), softmax_scale(top.y, quad_sum(total.y), sink)});
@@ -142,6 +145,15 @@ struct Mixture {
       }
     }
     return mixtures;
+  }
+
+  // Stores those runs of a head's output.
+  template <class T, int kDim, int kCount, class RecordOf>
+  __device__ static void write_merged(int splits, int element, RecordOf record_of, float sink, T* head) {
+    const auto mixtures = of_splits<kDim, kCount>(splits, element, record_of);
+#pragma unroll
+    for (int j = 0; j < kCount; ++j)
+      *reinterpret_cast<uint2*>(head + element + kDim / kCount * j) = mixtures[j].template output<T>(sink);
   }
 
   template <class T>

@@ -8,7 +8,9 @@ namespace {
 
 void attend_tiles(Stream& stream, const AttentionArgs& args, List<SpanPart> tiles) {
   const bool wgmma = stream.features().wgmma;
-  if (args.invariant || args.fp8_cache || (!wgmma && args.heads.head_dim > kMaxPortablePrefillDim))
+  const int widest =
+      wgmma ? (args.invariant ? kMaxInvariantPrefillDim : kMaxHeadDim) : (args.invariant ? 0 : kMaxPortablePrefillDim);
+  if (args.fp8_cache || args.heads.head_dim > widest)
     return attend_grouped(stream.launch(), args, {tiles.first, tiles.count, kPrefillTileRows});
   (wgmma ? attend_prefill_wgmma : attend_prefill)(stream.launch(), args, tiles.first, tiles.count);
 }
@@ -20,7 +22,7 @@ Attender::Attender(Stream& stream, Projector& projector, const LocalShape& shape
       projector_(projector),
       dtype_(shape.dtype),
       fp8_cache_(shape.kv_dtype == DType::fp8),
-      shape_(shape, heads, stream.multiprocessors()),
+      shape_(shape, heads, stream),
       queries_(stream.allocate_zeroed(head_bytes(shape, heads))),
       gates_(stream.allocate_zeroed(shape.gated_queries ? head_bytes(shape, heads) : 0)),
       output_(stream.allocate_zeroed(head_bytes(shape, heads))) {
@@ -75,8 +77,9 @@ Tensor Attender::attend(const Queries& queries, KvCache cache, const Softmax& so
   auto* arrivals = static_cast<unsigned*>(arrivals_.get());
   if (has_tuned_attention(shape_.heads)) {
     const auto& [rows, warps, decodes, shorts, tiles] = work;
+    const auto attend_decodes = shape_.decodes == Decodes::streams ? attend_streams : attend_decode;
     if (decodes.count > 0)
-      attend_decode(stream_.launch(), args, {decodes.first, decodes.count, warps, partials, arrivals});
+      attend_decodes(stream_.launch(), args, {decodes.first, decodes.count, warps, partials, arrivals});
     if (shorts.count > 0)
       attend_grouped(stream_.launch(), args, {shorts.first, shorts.count, shape_.short_rows, partials, arrivals});
     if (tiles.count > 0) attend_tiles(stream_, args, tiles);

@@ -7,6 +7,12 @@
 namespace yoke::cuda {
 namespace {
 
+std::int64_t total_context(const std::vector<SequenceSpan>& spans) {
+  std::int64_t tokens = 0;
+  for (const SequenceSpan& span : spans) tokens += span.context;
+  return tokens;
+}
+
 // The most tokens of a part. One wave of parts is best, unless its longest would leave the card idle for long. Then
 // the parts are as short as their number allows, and the shortest fill the gaps at the end.
 int part_length(const std::vector<SequenceSpan>& sequences, const DecodeShape& shape) {
@@ -34,7 +40,23 @@ int part_length(const std::vector<SequenceSpan>& sequences, const DecodeShape& s
 
 }  // namespace
 
+AttentionShape::AttentionShape(const LocalShape& shape, const HeadLayout& heads, const Stream& stream)
+    : heads(heads),
+      multiprocessors(stream.multiprocessors()),
+      short_rows(shape.limits.short_rows),
+      invariant(is_invariant(shape)),
+      decodes(invariant ? Decodes::grouped : Decodes::split) {
+  if (invariant && stream.features().wgmma && shape.kv_dtype != DType::fp8 && heads.head_dim <= kMaxStreamsDim)
+    decodes = Decodes::streams;
+}
+
 DecodeShape decode_shape(const AttentionShape& shape, int sequences) {
+  if (shape.decodes != Decodes::split) {
+    // Whole contexts have nothing to merge, and two thirds of a wave of them keeps the memory busy.
+    const int wave = kResidentStreamBlocks * shape.multiprocessors / decode_blocks_per_part(shape.heads);
+    const int wanted = std::max(7 * wave / 10, 1);
+    return {.wanted_parts = wanted, .max_parts = sequences + (kInvariantStreams - 1) * std::min(sequences, wanted)};
+  }
   const auto parts_in_a_wave = [&](int warps) {
     return std::max(1, kResidentDecodeWarps / warps * shape.multiprocessors / decode_blocks_per_part(shape.heads));
   };
@@ -54,13 +76,17 @@ int most_decode_parts(const AttentionShape& shape, int sequences) {
   return most;
 }
 
-std::vector<DecodePart> decode_parts(const StepPlan& plan, const DecodeShape& shape) {
+std::vector<DecodePart> decode_parts(const StepPlan& plan, Decodes kernel, const DecodeShape& shape) {
   constexpr int kMaxSplits = 32;
   std::vector<SequenceSpan> sequences = plan.sequences;
   std::erase_if(sequences, [](const SequenceSpan& sequence) { return sequence.rows != 1; });
-  if (sequences.empty()) return {};
-  const int length = part_length(sequences, shape);
+  if (sequences.empty() || kernel == Decodes::grouped) return {};
+  const auto length = kernel == Decodes::split ? part_length(sequences, shape)
+                                               : static_cast<int>(total_context(sequences) / shape.wanted_parts);
   const auto splits_of = [&](const SequenceSpan& sequence) {
+    if (kernel == Decodes::streams)
+      return sequence.context > length ? std::min<int>(ceil_div(sequence.context, kInvariantTokens), kInvariantStreams)
+                                       : 1;
     return std::min(
         {ceil_div(sequence.context, length), ceil_div(sequence.context, shape.teams * kPageTokens), kMaxSplits});
   };
@@ -76,7 +102,7 @@ std::vector<DecodePart> decode_parts(const StepPlan& plan, const DecodeShape& sh
 }
 
 int most_split_parts(const AttentionShape& shape) {
-  if (shape.short_rows == 1 && !shape.invariant) return 0;
+  if (shape.short_rows == 1 && shape.decodes != Decodes::grouped) return 0;
   return 4 * shape.multiprocessors / grouped_blocks_per_part(shape.heads, shape.short_rows);
 }
 
@@ -84,11 +110,10 @@ std::vector<SpanPart> short_parts(const StepPlan& plan, const AttentionShape& sh
   constexpr int kMaxSplits = 16, kLeastTokens = 128;  // One block merges all of a span's parts.
   std::vector<SequenceSpan> spans = plan.sequences;
   std::erase_if(spans, [&](const SequenceSpan& span) {
-    return (span.rows == 1 && !shape.invariant) || span.rows > shape.short_rows;
+    return (span.rows == 1 && shape.decodes != Decodes::grouped) || span.rows > shape.short_rows;
   });
   std::ranges::stable_sort(spans, std::greater{}, &SequenceSpan::context);
-  std::int64_t tokens = 0;
-  for (const SequenceSpan& span : spans) tokens += span.context;
+  const std::int64_t tokens = total_context(spans);
 
   const int split_parts = most_split_parts(shape);
   std::vector<SpanPart> parts;

@@ -3,22 +3,23 @@
 #include <vector>
 
 #include "kernels/cuda/attention/attention.h"
+#include "runtime/backend/cuda/stream.h"
 #include "runtime/backend/cuda_sizes.h"
 
 namespace yoke::cuda {
 
+// The kernel for spans of one row.
+enum class Decodes : std::uint8_t { split, streams, grouped };
+
 // What is fixed about the attention of one kind of layer.
 struct AttentionShape {
-  AttentionShape(const LocalShape& shape, const HeadLayout& heads, int multiprocessors)
-      : heads(heads),
-        multiprocessors(multiprocessors),
-        short_rows(shape.limits.short_rows),
-        invariant(is_invariant(shape)) {}
+  AttentionShape(const LocalShape& shape, const HeadLayout& heads, const Stream& stream);
 
   HeadLayout heads;
   int multiprocessors;
   int short_rows;
-  bool invariant;  // Then the grouped kernel takes every span, in kInvariantStreams.
+  bool invariant;  // Then every context is taken in kInvariantStreams.
+  Decodes decodes;
 };
 
 // It depends on the number of sequences and not on their lengths, so that a graph can keep it.
@@ -35,7 +36,7 @@ int most_decode_parts(const AttentionShape& shape, int sequences);
 
 // Contexts are cut into parts of about equal length, so that one long sequence among short ones delays no one.
 // The longest parts come first.
-std::vector<DecodePart> decode_parts(const StepPlan& plan, const DecodeShape& shape);
+std::vector<DecodePart> decode_parts(const StepPlan& plan, Decodes kernel, const DecodeShape& shape);
 
 // The other spans of up to `short_rows` rows are cut likewise. Those that are cut have at most this many parts in all.
 int most_split_parts(const AttentionShape& shape);

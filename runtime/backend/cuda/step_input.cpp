@@ -53,7 +53,7 @@ HostPaging describe_paging(const StepPlan& plan, const StepView& view, const Att
   const DecodeShape decode = decode_shape(shape, sequences);
   HostPaging paging{.rows = describe_rows(plan, view.rows),
                     .decode_warps = decode.warps,
-                    .decodes = {shape.invariant ? std::vector<DecodePart>{} : decode_parts(plan, decode)},
+                    .decodes = {decode_parts(plan, shape.decodes, decode)},
                     .shorts = {short_parts(plan, shape)},
                     .tiles = {prefill_tiles(plan, shape.short_rows)}};
   if (view.is_decode) {
@@ -97,13 +97,13 @@ HostStates describe_states(const StepPlan& plan, const StepView& view, bool inva
 }
 
 // Bounds what begin() packs.
-std::size_t input_bytes(const LocalShape& shape, int multiprocessors) {
+std::size_t input_bytes(const LocalShape& shape, const Stream& stream) {
   const StepLimits& limits = shape.limits;
   std::size_t bytes = sizeof(SampleHeader) + sizeof(Squares) * 2 * kMaxDeferredRows +
                       limits.sequences * (sizeof(SampleRequest) + sizeof(StateSpan)) +
                       limits.rows * sizeof(StateChunk) + 32 * kAlignment;
   for (const HeadLayout& heads : {shape.heads, shape.window_heads}) {
-    const AttentionShape attention(shape, heads, multiprocessors);
+    const AttentionShape attention(shape, heads, stream);
     bytes += limits.rows * (sizeof(RowInfo) + sizeof(SpanPart)) +
              most_decode_parts(attention, limits.sequences) * sizeof(DecodePart) +
              most_split_parts(attention) * sizeof(SpanPart) +
@@ -147,8 +147,7 @@ struct Packer {
 StepRing::StepRing(Stream& stream, const LocalShape& shape)
     : stream_(stream),
       shape_(shape),
-      multiprocessors_(stream.multiprocessors()),
-      device_capacity_(input_bytes(shape, multiprocessors_)),
+      device_capacity_(input_bytes(shape, stream)),
       device_input_(allocate_device(device_capacity_)),
       device_edits_(allocate_device(2 * sizeof(LogitEdit) * kMaxStepEdits)),
       device_masks_(allocate_device(
@@ -174,9 +173,7 @@ StepView StepRing::begin(const StepPlan& plan) {
                    view.rows <= shape_.limits.sequences && view.requests <= view.rows;
   if (view.is_decode)
     view.rows = view.requests = std::min({bucket_for(view.rows), shape_.limits.rows, shape_.limits.sequences});
-  const auto describe = [&](const HeadLayout& heads) {
-    return describe_paging(plan, view, {shape_, heads, multiprocessors_});
-  };
+  const auto describe = [&](const HeadLayout& heads) { return describe_paging(plan, view, {shape_, heads, stream_}); };
   const HostPaging whole = describe(shape_.heads);
   std::optional<HostPaging> windowed;
   if (!plan.window_pages.empty() || shape_.window_heads != shape_.heads)

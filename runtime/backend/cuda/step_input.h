@@ -89,7 +89,6 @@ class StepRing {
 
   Stream& stream_;
   LocalShape shape_;
-  int multiprocessors_;
   std::size_t device_capacity_;
   DeviceMemory device_input_, device_edits_, device_masks_;
   StreamHandle edit_stream_ = make_stream();
