@@ -4,7 +4,9 @@
 
 namespace yoke::cpu {
 
-// sums[count] += scale * terms[count]
-void add_exactly(const float* terms, float scale, int count, double* sums);
+constexpr double exact_term(float value) {
+  constexpr double kRounder = 0x1.8p22;  // Its last bit is worth 2^-30.
+  return value + kRounder - kRounder;
+}
 
 }  // namespace yoke::cpu

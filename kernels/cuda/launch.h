@@ -2,6 +2,7 @@
 // Kernel launchers queue work and return. Launch errors are left for cudaGetLastError().
 #include <cuda_runtime_api.h>
 
+#include <cstddef>
 #include <cstdint>
 
 #include "kernels/dtype.h"
@@ -29,6 +30,11 @@ struct Rows {
   void* data;
   int count;
   int stride;
+
+  // Of 16-bit elements.
+  [[nodiscard]] Rows slice(int first, int rows) const {
+    return {static_cast<std::uint16_t*>(data) + static_cast<std::ptrdiff_t>(first) * stride, rows, stride};
+  }
 };
 
 // A projection as the sum of `count` matrices that lie end to end, as when its columns were divided among blocks.

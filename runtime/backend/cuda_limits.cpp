@@ -36,9 +36,6 @@ bool is_reordered(const MatrixSource& part, bool act_order) {
 }  // namespace
 
 void check_limits(const LocalShape& shape) {
-  if (shape.deterministic == Determinism::ranks) {
-    throw InputError("deterministic ranks runs only on the CPU: use deterministic batch, or --device cpu");
-  }
   at_most(kMaxHidden, "hidden_size", shape.hidden);
   at_most(kMaxHeadDim, "head_dim", std::max(shape.heads.head_dim, shape.window_heads.head_dim));
   at_most(kMaxDeltaTaps, "linear_conv_kernel_dim", shape.delta.taps);

@@ -25,11 +25,16 @@ BufferBytes::BufferBytes(const LocalShape& shape, int tensor_ranks) {
   projected =
       std::max({2 * gated, normed, parts_of(qkv_width(shape.heads, shape.gated_queries)),
                 parts_of(qkv_width(shape.window_heads, shape.gated_queries)), parts_of(delta_width(shape.delta))});
-  logits = sizeof(float) * shape.limits.sequences * tensor_ranks *
+  // Under joins, a rank's own logits lie apart from the joined ones.
+  logits = sizeof(float) * shape.limits.sequences * (tensor_ranks + (shape.joins ? 1 : 0)) *
            round_up(vocabulary_shard(shape.vocabulary, tensor_ranks), kWeightRowAlignment);
   per_expert = 2 * rows_of(shape.experts.count);
   expert_gated = shape.experts.per_token * rows_of(shape.experts.ffn);
   expert_outputs = shape.experts.per_token * normed;
+  joined = shape.joins
+               ? std::max(rows_of(shape.joins->widest), shape.experts.per_token * rows_of(shape.expert_down_inputs()))
+               : 0;
+  own_update = shape.joins ? rows_of(shape.joins->own_hidden) : 0;
   branches = shape.experts.count > 0 && shape.ffn > 0 ? 2 * normed : 0;
   delta_output = rows_of(shape.delta.value_heads * shape.delta.value_dim);
   delta_records = rows_of(shape.delta.value_heads * kDeltaRecord);
@@ -56,9 +61,9 @@ std::size_t executor_bytes(const LocalShape& shape, int tensor_ranks) {
       head_bytes(shape, shape.heads) + (shape.window_heads != shape.heads ? head_bytes(shape, shape.window_heads) : 0);
   return bytes.residual + bytes.normed + (shape.gated_queries ? 3 : 2) * heads + bytes.branches + bytes.delta_output +
          bytes.delta_records + bytes.gated + bytes.projected + bytes.logits + 2 * bytes.per_expert +
-         bytes.expert_gated + bytes.expert_outputs + kPartialSumBytes + kBlasWorkspaceBytes + kSmallBuffers +
-         (is_invariant(shape) && tensor_ranks > 1 ? kGatheredBytes : 0) +
-         (shape.quantized ? kDequantizedBytes + std::max(bytes.gated, bytes.normed) / 2 : 0);
+         bytes.expert_gated + bytes.expert_outputs + bytes.joined + bytes.own_update + kPartialSumBytes +
+         kBlasWorkspaceBytes + kSmallBuffers + (is_invariant(shape) && tensor_ranks > 1 ? kGatheredBytes : 0) +
+         (shape.quantized ? kDequantizedBytes + std::max({bytes.gated, bytes.normed, bytes.joined}) / 2 : 0);
 }
 
 }  // namespace

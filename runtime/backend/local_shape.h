@@ -1,9 +1,11 @@
 #pragma once
 #include <cstddef>
+#include <optional>
 
 #include "kernels/determinism.h"
 #include "kernels/dtype.h"
 #include "kernels/step.h"
+#include "runtime/backend/joins.h"
 #include "runtime/backend/step_plan.h"
 
 namespace yoke {
@@ -34,6 +36,11 @@ struct LocalShape {
   StepLimits limits;
   bool quantized = false;  // Whether any matrix is.
   Determinism deterministic = Determinism::run;
+  std::optional<Joins> joins{};  // Under Determinism::ranks, if there are several.
+
+  // The sizes of an expert's last matrix.
+  [[nodiscard]] int expert_down_inputs() const { return joins ? joins->expert_ffn.back() : experts.ffn; }
+  [[nodiscard]] int update_columns() const { return joins ? joins->own_hidden : hidden; }
 };
 
 constexpr int vocabulary_shard(int vocabulary, int ranks) { return ceil_div(vocabulary, ranks); }

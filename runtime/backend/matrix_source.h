@@ -9,6 +9,7 @@
 
 #include "kernels/dtype.h"
 #include "kernels/weight_format.h"
+#include "runtime/backend/joins.h"
 
 namespace yoke {
 
@@ -56,14 +57,13 @@ struct MatrixShape {
   int columns;
   WeightFormat format = WeightFormat::dense;
   int group_size = 0;  // Columns that share a scale: a multiple of 32, or 0 for FP8 with one scale a row.
-  // Unless 0, the product is cut after every so many inputs, and the parts are added in a way that no order changes.
-  int cut = 0;
 };
 
 struct MatrixSource {
   MatrixShape shape;
   std::variant<DenseSource, Int4Source, Fp8Source, Mxfp4Source, RandomSource> values;
   std::vector<float> bias;  // [rows], or empty
+  Edges input_edges{};      // As in Matrix.
 };
 
 struct ExpertSource {

@@ -5,6 +5,7 @@
 
 #include "kernels/activation.h"
 #include "kernels/step.h"
+#include "runtime/backend/joins.h"
 #include "runtime/base/tensor.h"
 
 namespace yoke {
@@ -13,6 +14,8 @@ namespace yoke {
 class Matrix {
  public:
   virtual ~Matrix() = default;
+
+  Edges input_edges;  // Of a matrix that ends a block, under LocalShape::joins.
 };
 
 // The gate, up and down matrices of a rank's experts of one layer, likewise.
@@ -136,7 +139,7 @@ class Operations {
   virtual RequestedRows keep_requested_rows(const Residual& residual, Tensor attended) = 0;
   // weights: two parts, gate and up. Returns [rows, ffn].
   virtual Tensor project_gated(const Matrix& weights, const Residual& input, Activation activation) = 0;
-  // The update is the sum over tensor ranks of the projection and each rank's bias.
+  // The update is the sum over tensor ranks of the projection and each rank's bias, or see joins.h.
   virtual Residual project_residual(const Matrix& weights, Tensor input, const Residual& residual,
                                     const Norm& norm) = 0;
   // The update is the sum over tensor ranks of each token's weighted experts, added from its largest logit down, and

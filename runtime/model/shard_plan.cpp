@@ -88,22 +88,15 @@ int int4_group(const ModelConfig& config) {
   return scheme && scheme->weight_format() == WeightFormat::int4 ? std::max(scheme->group_size, 1) : 1;
 }
 
-// Cuts where it costs neither padding nor a shared quantization group, if there are enough such places.
-int ffn_granule(const ModelConfig& config, int ranks) {
-  int granule = std::lcm(kRowAlignment, int4_group(config));
-  while (ceil_div(config.ffn, granule) < ranks) granule /= 2;
-  return granule;
-}
-
-Range split_ffn(const ModelConfig& config, int rank, int ranks, Determinism mode) {
-  if (config.ffn == 0) return {};
-  return in_granules(config.ffn, mode == Determinism::ranks ? ffn_cut(config) : ffn_granule(config, ranks), rank,
-                     ranks);
+// In granules, which are halved until every rank gets one.
+Range share_of(int size, int granule, const Shard& shard) {
+  if (size == 0) return {};
+  while (ceil_div(size, granule) < shard.tensor_ranks) granule /= 2;
+  return in_granules(size, granule, shard.tensor_rank, shard.tensor_ranks);
 }
 
 // Split by width, every rank has the same work whichever experts a token chooses. Narrow slices waste the kernels'
-// tiles, and very uneven ones the memory of most ranks, so whole experts do better then. A whole expert also gives the
-// same bits on any number of ranks.
+// tiles, and very uneven ones the memory of most ranks, so whole experts do better then, unless the ranks join.
 void split_experts(const ModelConfig& config, Shard& shard) {
   constexpr int kNarrowestSlice = 128;
   constexpr double kMostExtraMemory = 1.25;
@@ -114,16 +107,17 @@ void split_experts(const ModelConfig& config, Shard& shard) {
   const auto largest_share = [&](int count) {
     return static_cast<double>(ceil_div(count, shard.tensor_ranks)) / count;
   };
-  if (shard.deterministic != Determinism::ranks &&
-      experts.ffn / granule / shard.tensor_ranks * granule >= kNarrowestSlice &&
-      largest_share(ceil_div(experts.ffn, granule)) <= kMostExtraMemory * largest_share(experts.count)) {
+  if (shard.joins()) {
+    shard.expert_ffn = share_of(experts.ffn, 64, shard);
+  } else if (experts.ffn / granule / shard.tensor_ranks * granule >= kNarrowestSlice &&
+             largest_share(ceil_div(experts.ffn, granule)) <= kMostExtraMemory * largest_share(experts.count)) {
     shard.expert_ffn = in_granules(experts.ffn, granule, shard.tensor_rank, shard.tensor_ranks);
   } else {
     shard.experts = even_part(experts.count, shard.tensor_rank, shard.tensor_ranks);
   }
 }
 
-void check_mesh(const ModelConfig& config, int ranks, int stages) {
+void check_mesh(const ModelConfig& config, int ranks, int stages, Determinism mode) {
   if (ranks < 1 || stages < 1 || ranks % stages != 0) {
     throw InputError(fmt::format("pipeline_parallel_size {} must divide the number of ranks, {}", stages, ranks));
   }
@@ -131,9 +125,12 @@ void check_mesh(const ModelConfig& config, int ranks, int stages) {
     throw InputError(
         fmt::format("pipeline_parallel_size {} exceeds the model's {} layers", stages, config.layer_count()));
   }
+  const bool joins = mode == Determinism::ranks;
   for (const auto& [count, name] : {std::pair(config.query_heads, "query heads"),
                                     {config.ffn, "FFN channels"},
-                                    {config.delta.value_heads, "linear value heads"}}) {
+                                    {config.delta.value_heads, "linear value heads"},
+                                    {joins ? config.hidden : 0, "hidden channels"},
+                                    {joins ? config.experts.ffn : 0, "channels of an expert"}}) {
     if (count == 0 || ranks / stages <= count) continue;
     throw InputError(fmt::format(
         "{} tensor-parallel ranks exceed the model's {} {}; use fewer ranks or raise pipeline_parallel_size",
@@ -141,10 +138,19 @@ void check_mesh(const ModelConfig& config, int ranks, int stages) {
   }
 }
 
+Joins joins_of(const ModelConfig& config, const Shard& shard) {
+  const int head_dim = std::max(config.attention.head_dim, config.attention_of(true).head_dim);
+  return {.hidden = edges_of(config, shard, &Shard::outputs),
+          .expert_ffn = edges_of(config, shard, &Shard::expert_ffn),
+          .own_hidden = shard.outputs.size(),
+          .widest = std::max({config.hidden, config.ffn, config.query_heads * head_dim,
+                              config.delta.value_heads * config.delta.value_dim})};
+}
+
 }  // namespace
 
 Shard plan_shard(const ModelConfig& config, int rank, int ranks, int stages, Determinism mode) {
-  check_mesh(config, ranks, stages);
+  check_mesh(config, ranks, stages, mode);
   const int tensor_ranks = ranks / stages;
   const int tensor_rank = rank % tensor_ranks;
   const int stage = rank / tensor_ranks;
@@ -162,9 +168,11 @@ Shard plan_shard(const ModelConfig& config, int rank, int ranks, int stages, Det
               .query_heads = heads,
               .kv_heads = attention_groups(config, false).groups_of(heads),
               .window_kv_heads = attention_groups(config, true).groups_of(heads),
-              .ffn = split_ffn(config, tensor_rank, tensor_ranks, mode),
               .vocabulary = {vocabulary_edge(tensor_rank), vocabulary_edge(tensor_rank + 1)},
               .deterministic = mode};
+  // Where it costs neither padding nor a shared quantization group.
+  shard.ffn = share_of(config.ffn, std::lcm(kRowAlignment, int4_group(config)), shard);
+  shard.outputs = shard.joins() ? share_of(config.hidden, kRowAlignment, shard) : Range{0, config.hidden};
   split_experts(config, shard);
   if (config.delta.value_heads > 0) {
     shard.delta_value_heads = split_heads(delta_groups(config), tensor_rank, tensor_ranks);
@@ -173,8 +181,12 @@ Shard plan_shard(const ModelConfig& config, int rank, int ranks, int stages, Det
   return shard;
 }
 
-// Enough for the most ranks that check_mesh() allows.
-int ffn_cut(const ModelConfig& config) { return ffn_granule(config, std::min(config.query_heads, config.ffn)); }
+Edges edges_of(const ModelConfig& config, const Shard& shard, const std::function<Range(const Shard&)>& part) {
+  Edges edges{0};
+  for (int rank = 0; rank < shard.tensor_ranks; ++rank)
+    edges.push_back(part(plan_shard(config, rank, shard.tensor_ranks, 1, shard.deterministic)).end);
+  return edges;
+}
 
 HeadLayout head_layout(const ModelConfig& config, const Shard& shard, bool windowed) {
   return attention_groups(config, windowed).layout(shard.query_heads, config.attention_of(windowed).head_dim);
@@ -197,7 +209,8 @@ LocalShape local_shape(const ModelConfig& config, const Shard& shard, DType dtyp
           .vocabulary = config.vocabulary,
           .limits = limits,
           .quantized = config.quantization.has_value(),
-          .deterministic = shard.deterministic};
+          .deterministic = shard.deterministic,
+          .joins = shard.joins() ? std::optional(joins_of(config, shard)) : std::nullopt};
 }
 
 }  // namespace yoke

@@ -1,5 +1,7 @@
 #pragma once
 // Which part of a model each rank holds. Pure functions of the config.
+#include <functional>
+
 #include "kernels/step.h"
 #include "runtime/backend/local_shape.h"
 #include "runtime/model/config.h"
@@ -32,19 +34,22 @@ struct Shard {
   Range ffn;              // Channels.
   Range experts;          // Either all of them, or all of their channels. May be empty.
   Range expert_ffn;
+  Range outputs;     // Of the matrices that end a block: all, unless it joins().
   Range vocabulary;  // May be empty.
   Determinism deterministic;
 
   [[nodiscard]] bool first_stage() const { return stage == 0; }
   [[nodiscard]] bool last_stage() const { return stage == stages - 1; }
+  // See joins.h.
+  [[nodiscard]] bool joins() const { return deterministic == Determinism::ranks && tensor_ranks > 1; }
 };
 
 // The share of world rank `rank` among `ranks`, which form `stages` pipeline stages.
 // Throws InputError, the same on every rank, if the model cannot be split that way.
 Shard plan_shard(const ModelConfig& config, int rank, int ranks, int stages, Determinism mode = Determinism::run);
 
-// Under Determinism::ranks, every rank's FFN channels begin at a multiple of this, however many ranks there are.
-int ffn_cut(const ModelConfig& config);
+// Where each tensor rank's part of something begins.
+Edges edges_of(const ModelConfig& config, const Shard& shard, const std::function<Range(const Shard&)>& part);
 
 HeadLayout head_layout(const ModelConfig& config, const Shard& shard, bool windowed = false);
 LocalShape local_shape(const ModelConfig& config, const Shard& shard, DType dtype, const StepLimits& limits);

@@ -141,11 +141,10 @@ int aligned_group_size(int group_size, int first_column) {
   return std::gcd(std::gcd(group_size, first_column), kRowAlignment);
 }
 
-MatrixSource slice_matrix(const StoredMatrix& matrix, Range rows, Range columns, int cut) {
+MatrixSource slice_matrix(const StoredMatrix& matrix, Range rows, Range columns) {
   if (!matrix.format) return {{rows.size(), columns.size()}, dense_source(matrix, rows, columns)};
   if (matrix.is_int4()) return int4_source(matrix, {rows}, {columns});
-  const int group_size =
-      matrix.group_size > 0 ? aligned_group_size(matrix.group_size, std::gcd(columns.begin, cut)) : 0;
+  const int group_size = matrix.group_size > 0 ? aligned_group_size(matrix.group_size, columns.begin) : 0;
   const bool fp8 = matrix.format == Quantization::Format::fp8;
   if (group_size % 32 != 0 || (!fp8 && columns.size() % 32 != 0)) return widened_slice(matrix, rows, columns);
   if (fp8)

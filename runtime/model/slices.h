@@ -6,8 +6,8 @@
 namespace yoke {
 
 // The slice keeps the matrix's format. FP8 and MXFP4 columns whose groups cannot be cut into multiples of 32 widen to
-// float32 instead. With a MatrixShape::cut, that is decided alike for every slice that begins on one.
-MatrixSource slice_matrix(const StoredMatrix& matrix, Range rows, Range columns, int cut = 0);
+// float32 instead.
+MatrixSource slice_matrix(const StoredMatrix& matrix, Range rows, Range columns);
 // The whole matrix, widened if it is quantized.
 MatrixSource dense_matrix(const StoredMatrix& matrix);
 // FP8 from a dense matrix. A row's scale comes from all its columns, so the weights are the same at any rank count.

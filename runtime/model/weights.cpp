@@ -108,26 +108,27 @@ class Slicer {
     return {range, axis == Axis::ffn ? channel_order_ : std::vector<int>()};
   }
 
-  // The finest steps at which ranks may divide a matrix's inputs, where the result must not depend on how they do.
-  [[nodiscard]] int cut_of(const ModelTensor& tensor) const {
-    if (shard_.deterministic != Determinism::ranks) return 0;
-    if (tensor.spec.columns == Axis::queries) return config_.attention_of(tensor.windowed).head_dim;
-    if (tensor.spec.columns == Axis::delta_values) return config_.delta.value_dim;
-    return tensor.spec.columns == Axis::ffn ? ffn_cut(config_) : 0;
+  [[nodiscard]] MatrixSource matrix(const ModelTensor& tensor, Range its_rows, int expert, bool exempt) const {
+    const auto columns_of = [&](const Shard& shard) {
+      return slices_of(config_, shard, tensor.spec.columns, tensor.windowed)[0];
+    };
+    if (!shard_.joins() || tensor.spec.rows != Axis::hidden)
+      return slice(tensor, its_rows, columns_of(shard_), expert, exempt);
+    MatrixSource source = slice(tensor, shard_.outputs, {0, tensor.columns}, expert, exempt);
+    if (!tensor.spec.is_expert()) source.input_edges = edges_of(config_, shard_, columns_of);
+    return source;
   }
 
-  [[nodiscard]] MatrixSource matrix(const ModelTensor& tensor, Range its_rows, int expert, bool exempt) const {
+  [[nodiscard]] MatrixSource slice(const ModelTensor& tensor, Range its_rows, Range its_columns, int expert,
+                                   bool exempt) const {
     const Selection rows = select(tensor.spec.rows, its_rows);
-    const Selection columns =
-        select(tensor.spec.columns, slices_of(config_, shard_, tensor.spec.columns, tensor.windowed)[0]);
+    const Selection columns = select(tensor.spec.columns, its_columns);
     // Where the ranks' products are summed, one of them adds the bias.
     const bool biased = tensor.has_bias && columns.range.begin == 0;
-    const int cut = cut_of(tensor);
     if (checkpoint_ == nullptr) {
       MatrixSource source = {exempt ? MatrixShape{rows.range.size(), columns.range.size()}
                                     : expected_shape(tensor, rows.range, columns.range),
                              random_values(tensor, expert, rows.range, columns.range)};
-      source.shape.cut = cut;
       if (biased) source.bias.assign(rows.range.size(), 0.01F);
       return source;
     }
@@ -136,8 +137,7 @@ class Slicer {
     MatrixSource source = tensor.spec.rows == Axis::experts ? dense_matrix(stored)
                           : stored.is_int4()                ? int4_source(stored, rows, columns)
                           : converted                       ? quantize_slice(stored, rows.range, columns.range)
-                                                            : slice_matrix(stored, rows.range, columns.range, cut);
-    source.shape.cut = cut;
+                                                            : slice_matrix(stored, rows.range, columns.range);
     if (biased) {
       const std::vector<float> all = stored.read_floats(*stored.bias, 1, {0, stored.rows});
       for (const int row : rows.indices()) source.bias.push_back(all[row]);

@@ -147,13 +147,20 @@ QUICK = {
     ("qwen3_5_moe", "ranks", 1, "prefix-hits"),
     ("gemma4-experts", "batch", 3, "alone"),
 }
+QUICK_ON_A_GPU = {
+    ("batch", 1, "alone"),
+    ("batch", 2, "scored"),
+    ("batch", 4, "nccl"),
+    ("ranks", 3, "chunks"),
+    ("ranks", 4, "nccl"),
+}
 
 
 def cases():
     for case in itertools.product(KINDS, ("batch", "ranks"), range(1, 6), VARIATIONS):
         yield pytest.param("cpu", *case, marks=() if case in QUICK else pytest.mark.slow)
-    for case in itertools.product(KINDS, ["batch"], range(1, 5), VARIATIONS | ON_A_GPU):
-        quick = case[2:] in ((1, "alone"), (2, "scored"), (4, "nccl"))
+    for case in itertools.product(KINDS, ("batch", "ranks"), range(1, 5), VARIATIONS | ON_A_GPU):
+        quick = case[1:] in QUICK_ON_A_GPU
         yield pytest.param("cuda", *case, marks=[pytest.mark.gpu, *([] if quick else [pytest.mark.slow])])
 
 

@@ -1,5 +1,7 @@
 #pragma once
 // The protocol of peer.h, for one kernel.
+#include <algorithm>
+
 #include "kernels/cuda/collective/peer.h"
 #include "kernels/cuda/device.cuh"
 
@@ -123,5 +125,23 @@ class Exchange {
   unsigned half_;
   bool silenced_;
 };
+
+template <class Body>
+__device__ void for_each_vector(int vectors, Body body) {
+  for (int vector = blockIdx.x * blockDim.x + threadIdx.x; vector < vectors; vector += gridDim.x * blockDim.x) {
+    body(vector);
+  }
+}
+
+inline constexpr int kMaxExchangeThreads = 1024;
+
+// Spreads a part over as many blocks as are allowed, with a thread for each vector while there are enough.
+template <class Kernel, class... Arguments>
+void start_over_part(const Launch& launch, Kernel kernel, const Peers& peers, int part_vectors,
+                     Arguments... arguments) {
+  const int threads = std::min(round_up(ceil_div(part_vectors, peers.max_blocks), 128), kMaxExchangeThreads);
+  start(launch, kernel, std::min(ceil_div(part_vectors, threads), peers.max_blocks), threads, 0, peers, arguments...,
+        part_vectors);
+}
 
 }  // namespace yoke::cuda

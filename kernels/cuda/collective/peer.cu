@@ -6,7 +6,6 @@ namespace {
 
 // What a rank may push in one shot. Beyond it, fewer bytes are worth a second crossing of the links.
 constexpr std::size_t kMaxOneShotBytes = std::size_t{2} << 20;
-constexpr int kMaxThreads = 1024;
 
 // Every rank sends its whole row to all the others. One block takes a row.
 template <class T, int kVectors>
@@ -27,16 +26,9 @@ __global__ void __launch_bounds__(kMaxNormThreads)
   row.finish();
 }
 
-template <class Body>
-__device__ void for_each_vector(int vectors, Body body) {
-  for (int vector = blockIdx.x * blockDim.x + threadIdx.x; vector < vectors; vector += gridDim.x * blockDim.x) {
-    body(vector);
-  }
-}
-
 // A reduce-scatter and then an all-gather, in place. Rank r sums part r. Zeros fill the parts past the end.
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxExchangeThreads)
     two_shot_kernel(const __grid_constant__ Peers peers, uint4* values, int vectors, int part_vectors) {
   constexpr int kTerms = 0, kSums = 1;
   if (!peers.share_a_gpu) release_next_kernel();
@@ -65,7 +57,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   exchange.close();
 }
 
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxExchangeThreads)
     gather_kernel(const __grid_constant__ Peers peers, uint4* all, int part_vectors) {
   wait_for_previous_kernel();
   Exchange exchange(peers, part_vectors);
@@ -76,15 +68,6 @@ __global__ void __launch_bounds__(kMaxThreads)
     exchange.for_each_other([&](int from) { all[from * part_vectors + vector] = parts.of[from]; });
   });
   exchange.close();
-}
-
-// Spreads a part over as many blocks as are allowed, with a thread for each vector while there are enough.
-template <class Kernel, class... Arguments>
-void start_over_part(const Launch& launch, Kernel kernel, const Peers& peers, int part_vectors,
-                     Arguments... arguments) {
-  const int threads = std::min(round_up(ceil_div(part_vectors, peers.max_blocks), 128), kMaxThreads);
-  start(launch, kernel, std::min(ceil_div(part_vectors, threads), peers.max_blocks), threads, 0, peers, arguments...,
-        part_vectors);
 }
 
 }  // namespace

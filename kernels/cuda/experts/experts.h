@@ -45,10 +45,10 @@ struct ExpertArgs {
   Assignments assignments;
   ExpertMatrix gate_up, down;
   Activation activation;
-  Rows input;                        // [tokens, hidden]
-  Rows gated;                        // [assignments, ffn]
-  Rows outputs;                      // [assignments, hidden]
-  Rows update;                       // [tokens, hidden]: the result
+  Rows input;    // [tokens, hidden]
+  Rows gated;    // [assignments, ffn]
+  Rows outputs;  // [assignments, hidden]
+  Rows update;   // [tokens, hidden]: the result. These two have only the columns that `down` has rows for.
   unsigned long long* experts_read;  // NOLINT(google-runtime-int): grows by the experts that had a token.
 };
 

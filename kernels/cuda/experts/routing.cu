@@ -68,6 +68,7 @@ __global__ void __launch_bounds__(kMaxNormThreads, kVectors == 1 ? 2 : 1)
   if (blockIdx.x == args.update.count) return clear_counts(args);
   if (normalizes) row.load_residual();
   row.for_each_vector([&](int i, int vector) {
+    if (8 * vector >= args.update.stride) return;
     const uint4 update = weighted_sum<T>(args, vector);
     if (normalizes) row.add(i, update);
     if (!normalizes) row_of<uint4>(args.update, blockIdx.x)[vector] = update;
@@ -86,7 +87,7 @@ void route(const Launch& launch, const ExpertArgs& args) {
 
 void combine_experts(const Launch& launch, const ExpertArgs& args, const NormArgs& norm, bool normalizes) {
   with_element(launch.dtype, [&]<class T>(T) {
-    with_norm_shape(args.update.stride, [&]<class Vectors>(Vectors, int threads) {
+    with_norm_shape(norm.normed.stride, [&]<class Vectors>(Vectors, int threads) {
       start(launch, combine_kernel<T, Vectors::value>, args.update.count + 1, threads, 0, args, norm, normalizes);
     });
   });

@@ -15,6 +15,7 @@
 #include "kernels/cpu/route.h"
 #include "kernels/cpu/sample.h"
 #include "kernels/cpu/sigmoid.h"
+#include "runtime/backend/cpu/join.h"
 #include "runtime/backend/cpu/matrix.h"
 #include "runtime/backend/cpu/workspace.h"
 
@@ -33,6 +34,10 @@ Tensor shaped(const Tensor& buffer, int rows, int columns) {
   const Tensor tensor{buffer.data, buffer.dtype, rows, columns};
   for (int row = 0; row < rows; ++row) std::fill(rows_of(tensor)[row] + columns, rows_of(tensor)[row + 1], 0.0F);
   return tensor;
+}
+
+void add_scaled(const float* row, float scale, int columns, float* sum) {
+  for (int i = 0; i < columns; ++i) sum[i] += scale * row[i];
 }
 
 struct HeadRun {
@@ -77,7 +82,8 @@ class Step final : public Operations {
       }
       std::fill_n(rows_of(values)[row], shape_.hidden, 0.0F);
     });
-    return add_over_ranks(update, {.values = values}, norm);
+    sum_over_ranks(update, values.rows);
+    return add_update(update, {.values = values}, norm);
   }
 
   Residual receive_from_previous_stage(const Norm& norm) override {
@@ -184,7 +190,7 @@ class Step final : public Operations {
   }
 
   Residual project_residual(const Matrix& weights, Tensor input, const Residual& residual, const Norm& norm) override {
-    return add_over_ranks(project(weights, input), residual, norm);
+    return add_over_ranks(project_share(weights, input), residual, norm);
   }
 
   Residual mix_experts(const Experts& experts, const Routing& routing, const SharedExpert& shared,
@@ -193,11 +199,10 @@ class Step final : public Operations {
     if (shared.gate_up == nullptr) return add_over_ranks(update, residual, norm);
 
     const int rows = residual.normed.rows;
-    // A gate must scale the whole sum, if the ranks' shares of it are not to matter.
-    const bool summed_apart = shared.output_norm != nullptr || shape_.deterministic == Determinism::ranks;
-    if (summed_apart) sum_over_ranks(update, rows);
-    const Rows beside = project(*shared.down, project_gated(*shared.gate_up, residual, activation));
-    if (summed_apart) sum_over_ranks(beside, rows);
+    const bool combined_apart = shared.output_norm != nullptr || shape_.joins;
+    if (combined_apart) combine_shares(update, rows);
+    const Rows beside = project_share(*shared.down, project_gated(*shared.gate_up, residual, activation));
+    if (combined_apart) combine_shares(beside, rows);
     for_each_row(rows, [&](int row) {
       if (shared.gate != nullptr) {
         const float* input = rows_of(residual.normed)[row];
@@ -208,9 +213,9 @@ class Step final : public Operations {
         rms_norm(update[row], shared.experts_output_norm, norm.epsilon, shape_.hidden, update[row]);
         rms_norm(beside[row], shared.output_norm, norm.epsilon, shape_.hidden, beside[row]);
       }
-      add_scaled(beside[row], 1, update[row]);
+      add_scaled(beside[row], 1, shape_.hidden, update[row]);
     });
-    return summed_apart ? add_update(update, residual, norm) : add_over_ranks(update, residual, norm);
+    return combined_apart ? add_update(update, residual, norm) : add_over_ranks(update, residual, norm);
   }
 
   StepOutput send_to_next_stage(const Residual& residual) override {
@@ -296,8 +301,23 @@ class Step final : public Operations {
 
   Rows project(const Matrix& weights, const Tensor& input) {
     const Rows output = packed_in(memory_.products, panels_of(weights).outputs());
-    panels_of(weights).multiply(rows_of(input), input.rows, output, pool_, memory_.exact_sums);
+    panels_of(weights).multiply(rows_of(input), input.rows, output, pool_);
     return output;
+  }
+
+  // This rank's share of an update, for combine_shares(): [rows, hidden].
+  Rows project_share(const Matrix& weights, const Tensor& input) {
+    const Rows share = packed_in(memory_.products, shape_.hidden);
+    panels_of(weights).multiply(joined(rows_of(input), input.rows, weights.input_edges), input.rows, share, pool_);
+    return share;
+  }
+
+  // `own`, or under joins all ranks' columns.
+  Rows joined(Rows own, int rows, const Edges& edges) {
+    if (!shape_.joins) return own;
+    const Rows whole = rows_of(shaped(memory_.joined, rows, edges.back()));
+    join_columns(mesh_.tensor, own, rows, edges, whole);
+    return whole;
   }
 
   // The residual's norm with other weights, or its own where they are null.
@@ -309,7 +329,7 @@ class Step final : public Operations {
     return other.normed;
   }
 
-  // Returns this rank's share of each token's weighted experts, for sum_over_ranks(): [rows, hidden].
+  // Returns this rank's share of each token's weighted experts, for combine_shares(): [rows, hidden].
   Rows run_routed_experts(const Experts& experts, const Routing& routing, Activation activation,
                           const Residual& residual) {
     const ExpertShape& shape = shape_.experts;
@@ -328,45 +348,47 @@ class Step final : public Operations {
     }
 
     std::vector<const float*> outputs(choices.size());  // Null where the expert is another rank's.
-    Rows batch = rows_of(memory_.expert_rows);
+    const Rows batch = rows_of(memory_.expert_rows);
+    std::vector<int> first_rows{0};  // Of each held expert, in the batch.
     for (int expert = 0; expert < shape.held; ++expert) {
-      const std::vector<int>& chosen = choices_of[shape.first + expert];
-      if (chosen.empty()) continue;
-      for (int i = 0; i < std::ssize(chosen); ++i) {
-        std::copy_n(inputs[chosen[i] / shape.per_token], shape_.hidden, batch[i]);
-        outputs[chosen[i]] = batch[i];
+      int row = first_rows.back();
+      for (const int choice : choices_of[shape.first + expert]) {
+        std::copy_n(inputs[choice / shape.per_token], shape_.hidden, batch[row]);
+        outputs[choice] = batch[row++];
       }
-      run_expert(static_cast<const PanelExperts&>(experts), expert, activation, batch, static_cast<int>(chosen.size()));
-      batch.data = batch[std::ssize(chosen)];
-      ++experts_read_;
+      first_rows.push_back(row);
     }
+    run_experts(static_cast<const PanelExperts&>(experts), activation, batch, first_rows);
 
     const Rows update = packed_in(memory_.expert_sums, shape_.hidden);
     for_each_row(rows, [&](int row) {
       std::fill_n(update[row], shape_.hidden, 0.0F);
       for (int i = row * shape.per_token; i < (row + 1) * shape.per_token; ++i) {
-        if (outputs[i] == nullptr) continue;
-        if (shape_.deterministic == Determinism::ranks) {
-          add_exactly(outputs[i], choices[i].weight, shape_.hidden, exact_sums(row));
-        } else {
-          add_scaled(outputs[i], choices[i].weight, update[row]);
-        }
+        if (outputs[i] != nullptr) add_scaled(outputs[i], choices[i].weight, shape_.update_columns(), update[row]);
       }
     });
     return update;
   }
 
-  // Replaces each of the rows by the expert's output for it.
-  void run_expert(const PanelExperts& experts, int expert, Activation activation, Rows batch, int rows) {
+  // Replaces each row of the batch by its expert's output.
+  void run_experts(const PanelExperts& experts, Activation activation, Rows batch, const std::vector<int>& first_rows) {
+    const auto for_each_expert = [&](auto body) {
+      for (int expert = 0; expert < shape_.experts.held; ++expert) {
+        const int first = first_rows[expert];
+        if (first_rows[expert + 1] > first) body(expert, first, first_rows[expert + 1] - first);
+      }
+    };
     const Rows both = packed_in(memory_.products, 2 * shape_.experts.ffn);
-    const Rows gated = rows_of(memory_.expert_gated);
-    experts.gate_up[expert].multiply(batch, rows, both, pool_);
-    for_each_row(rows, [&](int row) { apply_gate(activation, both[row], shape_.experts.ffn, gated[row]); });
-    experts.down[expert].multiply(gated, rows, batch, pool_);
-  }
-
-  void add_scaled(const float* row, float scale, float* sum) const {
-    for (int i = 0; i < shape_.hidden; ++i) sum[i] += scale * row[i];
+    Rows gated = rows_of(memory_.expert_gated);
+    for_each_expert([&](int expert, int first, int rows) {
+      experts.gate_up[expert].multiply(batch.from(first), rows, both, pool_);
+      for_each_row(rows, [&](int row) { apply_gate(activation, both[row], shape_.experts.ffn, gated[first + row]); });
+      ++experts_read_;
+    });
+    if (shape_.joins) gated = joined(gated, first_rows.back(), shape_.joins->expert_ffn);
+    for_each_expert([&](int expert, int first, int rows) {
+      experts.down[expert].multiply(gated.from(first), rows, batch.from(first), pool_);
+    });
   }
 
   void normalize(const Residual& residual, int row) const {
@@ -374,20 +396,22 @@ class Step final : public Operations {
              rows_of(residual.normed)[row]);
   }
 
-  [[nodiscard]] double* exact_sums(std::ptrdiff_t row) const { return memory_.exact_sums + row * shape_.hidden; }
-
-  // Replaces values[rows, hidden] by the sum over tensor ranks of them and of the terms in exact_sums().
+  // Replaces values[rows, hidden] by their sum over tensor ranks.
   void sum_over_ranks(Rows values, int rows) {
-    const bool alone = mesh_.tensor.size() == 1;
-    if (!memory_.sums_exactly) {
-      if (!alone) mesh_.tensor.all_reduce_sum(std::span(values[0], values[rows]));
-      return;
+    const std::span own(values[0], values[rows]);
+    if (memory_.sums_exactly) {
+      const std::span sums(memory_.exact_sums, own.size());
+      std::ranges::transform(own, sums.begin(), exact_term);
+      mesh_.tensor.all_reduce_sum(sums);
+      std::ranges::transform(sums, own.begin(), [](double sum) { return static_cast<float>(sum); });
+    } else if (mesh_.tensor.size() > 1) {
+      mesh_.tensor.all_reduce_sum(own);
     }
-    for_each_row(rows, [&](int row) { add_exactly(values[row], 1, shape_.hidden, exact_sums(row)); });
-    if (!alone) mesh_.tensor.all_reduce_sum(std::span(exact_sums(0), exact_sums(rows)));
-    for_each_row(rows, [&](int row) {
-      for (int i = 0; i < shape_.hidden; ++i) values[row][i] = static_cast<float>(std::exchange(exact_sums(row)[i], 0));
-    });
+  }
+
+  // Makes an update of the ranks' shares, in place. Under joins, a share is the first of each row's columns.
+  void combine_shares(Rows share, int rows) {
+    shape_.joins ? join_columns(mesh_.tensor, share, rows, shape_.joins->hidden, share) : sum_over_ranks(share, rows);
   }
 
   // Ends a block with an update [rows, hidden] that is the same on every tensor rank.
@@ -398,7 +422,7 @@ class Step final : public Operations {
       const std::span values(rows_of(residual.values)[row], shape_.hidden);
       if (norm.update_weight != nullptr)
         rms_norm(update[row], norm.update_weight, norm.epsilon, shape_.hidden, update[row]);
-      add_scaled(update[row], norm.update_scale, values.data());
+      add_scaled(update[row], norm.update_scale, shape_.hidden, values.data());
       for (float& value : values) value *= norm.residual_scale;
       normalize(residual, row);
     });
@@ -406,7 +430,7 @@ class Step final : public Operations {
   }
 
   Residual add_over_ranks(Rows update, const Residual& residual, const Norm& norm) {
-    sum_over_ranks(update, residual.values.rows);
+    combine_shares(update, residual.values.rows);
     return add_update(update, residual, norm);
   }
 

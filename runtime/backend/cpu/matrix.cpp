@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <functional>
 
 #include "kernels/cpu/convert.h"
-#include "kernels/cpu/exact_sum.h"
 #include "kernels/noise.h"
 #include "runtime/backend/cpu/memory.h"
 
@@ -93,7 +91,7 @@ void interleave(const std::vector<T>& from, int first, int count, std::size_t wi
 
 PanelMatrix::PanelMatrix(const std::vector<MatrixSource>& parts, DType dtype, ThreadPool& pool) {
   for (const MatrixSource& part : parts) {
-    const auto& [shape, values, bias] = part;
+    const auto& [shape, values, bias, edges] = part;
     if (shape.format != WeightFormat::dense) {
       add_quantized(part, pool);
     } else if (const auto* dense = std::get_if<DenseSource>(&values)) {
@@ -106,7 +104,7 @@ PanelMatrix::PanelMatrix(const std::vector<MatrixSource>& parts, DType dtype, Th
     bias_.resize(outputs_);
   }
   bias_.resize(outputs_ + kPanelWidth);
-  if (!panels_.empty() && parts.front().shape.cut > 0) cut_into_parts(parts.front().shape);
+  input_edges = parts.at(0).input_edges;
 }
 
 std::size_t PanelMatrix::bytes(const MatrixShape& shape, DType dtype) {
@@ -170,62 +168,6 @@ void PanelMatrix::add_quantized(const MatrixSource& source, ThreadPool& pool) {
   }
 }
 
-// An act-order matrix is stored by group, which scatters a part's columns. Their order is the same in any slice.
-void PanelMatrix::cut_into_parts(const MatrixShape& shape) {
-  parts_.resize(ceil_div(shape.columns, shape.cut));
-  const auto* panel = std::get_if<QuantizedPanel>(&panels_.front().weights);
-  if (panel == nullptr) {
-    for (int first = 0; first < shape.columns; first += shape.cut)
-      parts_[first / shape.cut].push_back({first, std::min(shape.cut, shape.columns - first)});
-    return;
-  }
-  const int per_word = 32 / bits_of(shape.format);
-  for (int column = 0; column < panel->columns; ++column) {
-    const int input = panel->input_of_column[column];
-    if (input < 0 || input >= shape.columns) continue;
-    std::vector<Run>& runs = parts_[input / shape.cut];
-    const int word = column - column % per_word;
-    if (runs.empty() || runs.back().first / panel->group_size != column / panel->group_size) runs.push_back({word});
-    Run& run = runs.back();
-    run.columns = word + per_word - run.first;
-    run.input_of_column.resize(run.columns, -1);
-    run.input_of_column[column - run.first] = input;
-  }
-}
-
-void PanelMatrix::multiply_panel_in_parts(const Panel& panel, Rows input, int rows, Rows output, double* parts) const {
-  const auto add_run = [&](const Run& run, PanelProduct product) {
-    const std::ptrdiff_t skipped = std::ptrdiff_t{run.first} * kPanelWidth;
-    if (const auto* dense = std::get_if<DensePanel>(&panel.weights)) {
-      product.input += run.first;
-      const std::byte* weights = static_cast<const std::byte*>(dense->weights) + skipped * size_of(dense->dtype);
-      return multiply_dense_panel({weights, dense->dtype, run.columns}, product);
-    }
-    const auto& whole = std::get<QuantizedPanel>(panel.weights);
-    const int group = run.first / whole.group_size * kPanelWidth;
-    multiply_quantized_panel({whole.format, whole.codes + skipped * bits_of(whole.format) / 32, whole.scales + group,
-                              whole.bytes + group, run.input_of_column.data(), run.columns, run.columns},
-                             product);
-  };
-  for (int first = 0; first < rows; first += kTileRows) {
-    const int count = std::min(kTileRows, rows - first);
-    const int values = count * kPanelWidth;
-    double totals[kTileRows * kPanelWidth];
-    std::fill_n(totals, values, 0.0);
-    for (const std::vector<Run>& part : parts_) {
-      float sums[kTileRows * kPanelWidth];
-      std::fill_n(sums, values, 0.0F);
-      for (const Run& run : part) add_run(run, {input[first], input.stride, count, sums});
-      add_exactly(sums, 1, values, totals);
-    }
-    for (int row = 0; row < count; ++row) {
-      double* const mine = parts + std::ptrdiff_t{first + row} * outputs_ + panel.first_output;
-      std::transform(mine, mine + panel.outputs, &totals[std::ptrdiff_t{row} * kPanelWidth], mine, std::plus());
-      std::copy_n(&bias_[panel.first_output], panel.outputs, output[first + row] + panel.first_output);
-    }
-  }
-}
-
 void PanelMatrix::multiply_panel(const Panel& panel, Rows input, int rows, Rows output) const {
   for (int first = 0; first < rows; first += kTileRows) {
     float sums[kTileRows][kPanelWidth];
@@ -242,7 +184,7 @@ void PanelMatrix::multiply_panel(const Panel& panel, Rows input, int rows, Rows 
   }
 }
 
-void PanelMatrix::multiply(Rows input, int rows, Rows output, ThreadPool& pool, double* parts) const {
+void PanelMatrix::multiply(Rows input, int rows, Rows output, ThreadPool& pool) const {
   // A block of rows stays in cache while a run of panels streams past it. Several runs a thread even out the load.
   constexpr int kBlockRows = 8 * kTileRows;
   constexpr int kRunsPerThread = 8;
@@ -252,14 +194,8 @@ void PanelMatrix::multiply(Rows input, int rows, Rows output, ThreadPool& pool, 
     const int first = task / runs * kBlockRows;
     const int run = task % runs;
     const int count = std::min(kBlockRows, rows - first);
-    const Rows from{input[first], input.stride};
-    const Rows to{output[first], output.stride};
     for (auto panel = panels * run / runs; panel < panels * (run + 1) / runs; ++panel) {
-      if (parts_.empty()) {
-        multiply_panel(panels_[panel], from, count, to);
-      } else {
-        multiply_panel_in_parts(panels_[panel], from, count, to, parts + std::ptrdiff_t{first} * outputs_);
-      }
+      multiply_panel(panels_[panel], input.from(first), count, output.from(first));
     }
   });
 }

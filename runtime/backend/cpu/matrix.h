@@ -1,6 +1,6 @@
 #pragma once
 #include <cstddef>
-#include <cstdint>
+#include <deque>
 #include <vector>
 
 #include "kernels/cpu/quantized.h"
@@ -16,6 +16,7 @@ struct Rows {
   std::ptrdiff_t stride;
 
   [[nodiscard]] float* operator[](std::ptrdiff_t row) const { return data + row * stride; }
+  [[nodiscard]] Rows from(std::ptrdiff_t row) const { return {(*this)[row], stride}; }
 };
 
 // Stacked weights as a list of panels, each dense or quantized.
@@ -27,8 +28,7 @@ class PanelMatrix final : public Matrix {
 
   [[nodiscard]] int outputs() const { return outputs_; }
   // output[rows, outputs] = input[rows, inputs] * weights^T + bias
-  // With a MatrixShape::cut, the output is the bias alone, and each part is added exactly to parts[rows, outputs].
-  void multiply(Rows input, int rows, Rows output, ThreadPool& pool, double* parts = nullptr) const;
+  void multiply(Rows input, int rows, Rows output, ThreadPool& pool) const;
   // Of dense weights only. It looks up embeddings, so a tied head and table are stored once.
   void copy_row(int row, float* output) const;
 
@@ -39,31 +39,21 @@ class PanelMatrix final : public Matrix {
     std::variant<DensePanel, QuantizedPanel> weights;
   };
 
-  // Neighbouring stored columns of one part. Quantized ones are whole words of one group.
-  struct Run {
-    int first;
-    int columns;
-    std::vector<std::int32_t> input_of_column;  // If quantized. Those of other parts are -1.
-  };
-
   template <class T>
   T* reserve(std::size_t count);
   void add_dense(const MatrixShape& shape, const DenseSource& source, DType dtype, ThreadPool& pool);
   void add_quantized(const MatrixSource& source, ThreadPool& pool);
-  void cut_into_parts(const MatrixShape& shape);
   void multiply_panel(const Panel& panel, Rows input, int rows, Rows output) const;
-  void multiply_panel_in_parts(const Panel& panel, Rows input, int rows, Rows output, double* parts) const;
 
   int outputs_ = 0;
   std::vector<Panel> panels_;
-  std::vector<std::vector<Run>> parts_;  // Empty without a cut.
   std::vector<float> bias_;
   std::vector<Buffer> storage_;
 };
 
 struct PanelExperts final : Experts {
-  std::vector<PanelMatrix> gate_up;
-  std::vector<PanelMatrix> down;
+  std::deque<PanelMatrix> gate_up;
+  std::deque<PanelMatrix> down;
 };
 
 }  // namespace yoke::cpu

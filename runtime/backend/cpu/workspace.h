@@ -39,14 +39,17 @@ struct Workspace {
   Tensor products = take(rows + 1, widest);
   // Expert by expert: their inputs, and then their outputs.
   Tensor expert_rows = take(rows * shape.experts.per_token, shape.hidden);
-  Tensor expert_gated = take(rows, shape.experts.ffn);
+  Tensor expert_gated = take(rows * shape.experts.per_token, shape.experts.ffn);
   Tensor expert_inputs = take(shape.experts.count > 0 ? rows : 0, shape.hidden);  // Where they have their own norm.
   Tensor expert_sums = take(expert_inputs.rows, shape.hidden);
   // Whether a sum over ranks goes through `exact_sums`. Two ranks' values have only one order.
-  bool sums_exactly =
-      shape.deterministic == Determinism::ranks || (shape.deterministic == Determinism::batch && tensor_ranks > 2);
-  // [rows, hidden] float64, unpadded: this rank's terms of the next such sum. Zeros once that is done.
+  bool sums_exactly = shape.deterministic == Determinism::batch && tensor_ranks > 2;
+  // [rows, hidden] float64, unpadded
   double* exact_sums = static_cast<double*>(take(sums_exactly ? rows : 0, 2 * shape.hidden).data);
+  Tensor joined =
+      shape.joins
+          ? take(rows, std::max(shape.joins->widest, shape.experts.per_token* padded_width(shape.expert_down_inputs())))
+          : Tensor{};
   Tensor sampled_rows = take(kSampleBatch, shape.hidden);
   Tensor shard_logits = take(kSampleBatch, shard);
   Tensor gathered_logits = take(tensor_ranks * kSampleBatch, shard);

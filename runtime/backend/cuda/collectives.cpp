@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <thread>
 
+#include "kernels/cuda/collective/join.h"
 #include "kernels/cuda/collective/ordered.h"
-
 #include "runtime/backend/cuda/peer_links.h"
 #include "runtime/backend/cuda_sizes.h"
 #include "runtime/base/error.h"
@@ -85,6 +85,28 @@ void Collectives::gather_and_sum(std::byte* values, std::size_t bytes) {
     const std::size_t part = std::min(most, bytes - first);
     tensor_communicator().all_gather(values + first, gathered_.get(), part, stream_.handle());
     sum_in_rank_order(stream_.launch(), gathered_.get(), group.size(), part, values + first);
+  }
+}
+
+void Collectives::join(Rows own, std::span<const int> edges, Rows whole) {
+  const int ranks = tensor_.group().size();
+  const int rank = tensor_.group().rank();
+  const int stride = 8 * part_vectors(whole, edges);
+  const std::size_t room = peers_checked_ ? kMaxPeerBytes : kGatheredBytes;
+  const auto most_rows = static_cast<int>(room / 2 / stride / ranks);
+  for (int first = 0; first < whole.count; first += most_rows) {
+    const int count = std::min(most_rows, whole.count - first);
+    const Rows from = own.slice(first, count);
+    const Rows to = whole.slice(first, count);
+    if (peers_checked_) {
+      peer_join(stream_.launch(), peer_memory_->peers(), from, edges, to);
+      continue;
+    }
+    const auto part_of = [&](int other) { return Rows{gathered_.get(), 0, stride}.slice(other * count, count); };
+    copy_columns(stream_.launch(), from, edges[rank + 1] - edges[rank], {part_of(rank), 0, stride});
+    all_gather(gathered_.get(), std::size_t{2} * count * stride, Path::nccl);
+    for (int other = 0; other < ranks; ++other)
+      copy_columns(stream_.launch(), part_of(other), stride, joined_columns(to, edges.data(), ranks, other));
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "runtime/backend/cuda/communicator.h"
@@ -23,6 +24,8 @@ class Collectives {
   // Over the tensor ranks. all: [ranks, bytes] of floats, or of integers that are not -1, with this rank's part in
   // place. Here and below, `bytes` is a multiple of 16.
   void all_gather(void* all, std::size_t bytes) { all_gather(all, bytes, path_for(bytes * tensor_.group().size())); }
+  // As join.h has it. It needs always_add_in_rank_order().
+  void join(Rows own, std::span<const int> edges, Rows whole);
   // For floats that are the same on all of a stage's tensor ranks. Each sends one slice.
   void send_to_next_stage(const void* data, std::size_t bytes);
   void receive_from_previous_stage(void* data, std::size_t bytes);

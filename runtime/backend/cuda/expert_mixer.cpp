@@ -2,13 +2,14 @@
 
 namespace yoke::cuda {
 
-ExpertMixer::ExpertMixer(const DeviceParts& parts, Projector& projector, const LocalShape& shape,
+ExpertMixer::ExpertMixer(const DeviceParts& parts, Projector& projector, Joiner* joiner, const LocalShape& shape,
                          const BufferBytes& bytes)
     : stream_(parts.stream),
       collectives_(parts.collectives),
       is_only_rank_(parts.tensor_ranks.size() == 1),
       most_streamed_(is_invariant(shape) ? 0 : kMaxStreamedTokens),
       projector_(projector),
+      joiner_(joiner),
       shape_(shape.experts),
       max_rows_(shape.limits.rows),
       logits_(allocate_device(bytes.per_expert)),
@@ -25,22 +26,29 @@ void ExpertMixer::mix(const ExpertLayer& layer, ProjectionInput input, const Row
   const SharedExpert& shared = layer.shared;
   if (shared.down == nullptr) {
     norm.update = deferred.squares != nullptr ? norm.normed.data : projector_.scratch();
-    if (!run_routed(layer, input, rows, norm, deferred)) collectives_.reduce_and_normalize(norm);
+    if (!run_routed(layer, input, rows, norm, deferred)) end_block(norm);
     return;
   }
   // The two outputs lie end to end, so that one all-reduce can sum both.
   const Rows update{branches_.get(), norm.normed.count, norm.normed.stride};
-  Rows beside = update;
-  beside.data = static_cast<std::uint16_t*>(update.data) + static_cast<std::size_t>(update.count) * update.stride;
+  const Rows beside = update.slice(update.count, update.count);
   norm.update = update.data;
-  projector_.project(on_device(*shared.down), {layer.shared_gated}, beside, false);
+  if (joiner_ != nullptr) {
+    joiner_->project(on_device(*shared.down), layer.shared_gated, beside);
+  } else {
+    projector_.project(on_device(*shared.down), {layer.shared_gated}, beside, false);
+  }
   run_routed(layer, input, rows, norm, {});
   if (shared.output_norm != nullptr) {
     norm.branch_weights = {shared.experts_output_norm, shared.output_norm};
   } else {
     add_shared_expert(stream_.launch(), {beside, shared.gate, input.rows, input.norm}, update);
   }
-  collectives_.reduce_and_normalize(norm);
+  end_block(norm);
+}
+
+void ExpertMixer::end_block(const NormArgs& norm) {
+  joiner_ != nullptr ? add_and_normalize(stream_.launch(), norm) : collectives_.reduce_and_normalize(norm);
 }
 
 bool ExpertMixer::run_routed(const ExpertLayer& layer, ProjectionInput input, const RowInfo* rows, const NormArgs& norm,
@@ -68,29 +76,30 @@ bool ExpertMixer::run_routed(const ExpertLayer& layer, ProjectionInput input, co
   const WeightBlock& router = on_device(*routing.router).blocks.at(0);
   const Splits logits =
       projector_.project_sums(router, router_input, {logits_.get(), tokens, padded_width(shape_.count)});
-  const ExpertArgs args{.router = {.logits = logits,
-                                   .bias = router.weights.bias,
-                                   .rows = rows,
-                                   .experts = shape_.count,
-                                   .per_token = shape_.per_token,
-                                   .renormalize = routing.renormalize,
-                                   .scales = routing.expert_scales,
-                                   .first_held = shape_.first,
-                                   .held = shape_.held},
-                        .assignments = {.counts = static_cast<int*>(counts_.get()),
-                                        .of_expert = static_cast<int*>(assignments_.get()),
-                                        .capacity = max_rows_,
-                                        .turns = static_cast<int*>(counts_.get()) +
-                                                 static_cast<std::ptrdiff_t>(shape_.held) * kCounterStride,
-                                        .weights = static_cast<float*>(weights_.get())},
-                        .gate_up = layer.experts.gate_up,
-                        .down = layer.experts.down,
-                        .activation = layer.activation,
-                        .input = input.rows,
-                        .gated = {gated_.get(), assignments, padded_width(shape_.ffn)},
-                        .outputs = {outputs_.get(), assignments, update.stride},
-                        .update = update,
-                        .experts_read = static_cast<decltype(ExpertArgs::experts_read)>(experts_read_.get())};
+  const Rows share = joiner_ != nullptr ? joiner_->own_update(tokens) : update;
+  ExpertArgs args{.router = {.logits = logits,
+                             .bias = router.weights.bias,
+                             .rows = rows,
+                             .experts = shape_.count,
+                             .per_token = shape_.per_token,
+                             .renormalize = routing.renormalize,
+                             .scales = routing.expert_scales,
+                             .first_held = shape_.first,
+                             .held = shape_.held},
+                  .assignments = {.counts = static_cast<int*>(counts_.get()),
+                                  .of_expert = static_cast<int*>(assignments_.get()),
+                                  .capacity = max_rows_,
+                                  .turns = static_cast<int*>(counts_.get()) +
+                                           static_cast<std::ptrdiff_t>(shape_.held) * kCounterStride,
+                                  .weights = static_cast<float*>(weights_.get())},
+                  .gate_up = layer.experts.gate_up,
+                  .down = layer.experts.down,
+                  .activation = layer.activation,
+                  .input = input.rows,
+                  .gated = {gated_.get(), assignments, padded_width(shape_.ffn)},
+                  .outputs = {outputs_.get(), assignments, share.stride},
+                  .update = share,
+                  .experts_read = static_cast<decltype(ExpertArgs::experts_read)>(experts_read_.get())};
   if (tokens <= most_streamed_) {
     stream_experts(stream_.launch(), args, input.norm, deferred);
     return deferred.squares != nullptr;
@@ -99,9 +108,11 @@ bool ExpertMixer::run_routed(const ExpertLayer& layer, ProjectionInput input, co
   const int tile_tokens = expert_tile_tokens(tokens, shape_.per_token, shape_.count, stream_.features().wgmma);
   route(stream_.launch(), args);
   project_grouped(stream_.launch(), args, tile_tokens, true);
+  if (joiner_ != nullptr) args.gated = joiner_->join_expert_channels(args.gated);
   project_grouped(stream_.launch(), args, tile_tokens, false);
   const bool normalizes = is_only_rank_ && norm.is_plain() && layer.shared.down == nullptr;
   combine_experts(stream_.launch(), args, norm, normalizes);
+  if (joiner_ != nullptr) joiner_->join_update(update);
   return normalizes;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 #include "runtime/backend/cuda/cuda_executor.h"
-#include "runtime/backend/cuda/projector.h"
+#include "runtime/backend/cuda/joiner.h"
 
 namespace yoke::cuda {
 
@@ -15,7 +15,8 @@ struct ExpertLayer {
 // Runs layers of experts, and owns the scratch that they take.
 class ExpertMixer {
  public:
-  ExpertMixer(const DeviceParts& parts, Projector& projector, const LocalShape& shape, const BufferBytes& bytes);
+  ExpertMixer(const DeviceParts& parts, Projector& projector, Joiner* joiner, const LocalShape& shape,
+              const BufferBytes& bytes);
 
   // Adds each token's experts, on all ranks, into `norm`. Without a shared expert it can begin `deferred` in its place.
   void mix(const ExpertLayer& layer, ProjectionInput input, const RowInfo* rows, NormArgs norm,
@@ -23,6 +24,7 @@ class ExpertMixer {
   [[nodiscard]] std::uint64_t experts_read() const;
 
  private:
+  void end_block(const NormArgs& norm);
   // Leaves the sum in norm.update, unless it returns true: then it has gone into the norm.
   bool run_routed(const ExpertLayer& layer, ProjectionInput input, const RowInfo* rows, const NormArgs& norm,
                   const DeferredNorm& deferred);
@@ -32,6 +34,7 @@ class ExpertMixer {
   bool is_only_rank_;
   int most_streamed_;  // Tokens. The streamed kernels add in another order than the grouped ones.
   Projector& projector_;
+  Joiner* joiner_;  // Null without joins.
   ExpertShape shape_;
   int max_rows_;
   DeviceMemory logits_, counts_, assignments_, weights_, gated_, outputs_, branches_, experts_read_;

@@ -104,6 +104,7 @@ ExpertMatrix add_expert_matrix(DeviceExperts& owner, const std::vector<ExpertPie
 }  // namespace
 
 void fill_matrix(DeviceMatrix& matrix, std::vector<MatrixSource> parts, Stream& stream, UploadPool& pool) {
+  matrix.input_edges = parts.at(0).input_edges;
   const std::uint16_t* bias = add_bias(matrix, parts, pool);
   for (auto first = parts.begin(); first != parts.end();) {
     const auto last =
@@ -123,7 +124,8 @@ void fill_experts(DeviceExperts& experts, std::vector<ExpertSource> sources, con
     down.push_back({&sources[expert].down, expert, ExpertPart::down});
   }
   experts.gate_up = add_expert_matrix(experts, gate_up, held, 2 * shape.experts.ffn, shape.hidden, stream, pool);
-  experts.down = add_expert_matrix(experts, down, held, shape.hidden, shape.experts.ffn, stream, pool);
+  experts.down =
+      add_expert_matrix(experts, down, held, shape.update_columns(), shape.expert_down_inputs(), stream, pool);
 }
 
 }  // namespace yoke::cuda

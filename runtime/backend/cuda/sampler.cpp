@@ -1,5 +1,7 @@
 #include "runtime/backend/cuda/sampler.h"
 
+#include <algorithm>
+
 namespace yoke::cuda {
 
 Sampler::Sampler(const DeviceParts& parts, const LocalShape& shape, const BufferBytes& bytes)
@@ -12,23 +14,29 @@ Sampler::Sampler(const DeviceParts& parts, const LocalShape& shape, const Buffer
       shard_samples_(
           parts.stream.allocate_zeroed(sizeof(ShardSample) * shape.limits.sequences * parts.tensor_ranks.size())),
       unedited_logits_(allocate_device(kMaxStepEdits * sizeof(float))),
-      drawn_tokens_(parts.stream.allocate_zeroed(shape.limits.sequences * sizeof(std::int32_t))) {}
+      drawn_tokens_(parts.stream.allocate_zeroed(shape.limits.sequences * sizeof(std::int32_t))) {
+  for (int rank = 0; shape.joins && rank <= parts.tensor_ranks.size(); ++rank)
+    edges_.push_back(2 * std::min(rank * shard_, vocabulary_));
+}
 
 Rows Sampler::own_logits(const StepView& step) const {
   const int stride = round_up(shard_, kWeightRowAlignment);
-  const std::size_t before = static_cast<std::size_t>(parts_.tensor_ranks.rank()) * step.requests * stride;
+  const std::size_t place = edges_.empty() ? parts_.tensor_ranks.rank() : parts_.tensor_ranks.size();
+  const std::size_t before = place * step.requests * stride;
   return {.data = static_cast<float*>(logits_.get()) + before, .count = step.requests, .stride = stride};
 }
 
 void Sampler::sample(const StepView& step, MaskView masks) {
-  const int stride = own_logits(step).stride;
+  const Rows own = own_logits(step);
+  const bool joins = !edges_.empty();
+  const int stride = joins ? round_up(vocabulary_, kWeightRowAlignment) : own.stride;
   const bool sharded = parts_.tensor_ranks.size() > 1 && !step.gathers_logits;
   const SampleArgs args{.header = step.header,
                         .requests = step.sample_requests,
                         .bucket = step.requests,
                         .logits = static_cast<float*>(logits_.get()),
                         .stride = stride,
-                        .shard = shard_,
+                        .shard = joins ? vocabulary_ : shard_,
                         .vocabulary = vocabulary_,
                         .scratch = scratch_.get(),
                         .unedited = static_cast<float*>(unedited_logits_.get()),
@@ -38,7 +46,11 @@ void Sampler::sample(const StepView& step, MaskView masks) {
                         .mask_of_request = masks.of_request,
                         .masks = masks.words,
                         .invariant = invariant_};
-  if (!sharded) parts_.collectives.all_gather(args.logits, sizeof(float) * step.requests * stride);
+  if (joins) {
+    parts_.collectives.join({own.data, own.count, 2 * own.stride}, edges_, {args.logits, own.count, 2 * stride});
+  } else if (!sharded) {
+    parts_.collectives.all_gather(args.logits, sizeof(float) * step.requests * stride);
+  }
   cuda::sample(parts_.stream.launch(), args, parts_.stream.features().overlap);
   if (!sharded) return;
   parts_.collectives.all_gather(args.shard_samples, sizeof(ShardSample) * step.requests);

@@ -22,6 +22,7 @@ class Sampler {
   int vocabulary_;
   int shard_;
   bool invariant_;
+  Edges edges_;  // Of the logits, in 16-bit halves, where the ranks join them into rows as one rank would have.
   DeviceMemory logits_, scratch_, shard_samples_, unedited_logits_, drawn_tokens_;
 };
 

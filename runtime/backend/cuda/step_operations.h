@@ -3,7 +3,6 @@
 #include <optional>
 
 #include "runtime/backend/cuda/attender.h"
-
 #include "runtime/backend/cuda/cuda_executor.h"
 #include "runtime/backend/cuda/delta_mixer.h"
 #include "runtime/backend/cuda/expert_mixer.h"
@@ -20,6 +19,7 @@ struct Workspace {
   BufferBytes bytes;
   StepRing steps;
   Projector projector;
+  std::unique_ptr<Joiner> joiner;  // Null without joins.
   Attender attender;
   std::optional<Attender> window_attender;  // Where those layers' heads differ.
   DeltaMixer delta_mixer;

@@ -154,6 +154,47 @@ TEST_CASE("the peer kernels as separate cards run them", "[gpu]") {
   });
 }
 
+// Rank r has `width + r * growth` columns. The memory past them, and that of the whole, starts out as NaN.
+std::size_t wrong_after_join(RankRig& rig, int rows, int width, int growth) {
+  Edges edges{0};
+  for (int rank = 0; rank < rig.tensor.size(); ++rank)
+    edges.push_back(edges.back() + std::max(width + rank * growth, 0));
+  const auto value = [](std::size_t row, std::size_t column) { return (31 * row + column) % 0x7000 + 1; };
+  const int first = edges[rig.tensor.rank()];
+  const int own_width = edges[rig.tensor.rank() + 1] - first;
+  const int own_stride = padded_width(own_width + 1);
+  const int stride = padded_width(edges.back());
+  std::vector<std::uint16_t> own(std::size_t{1} * rows * own_stride, 0xffff);
+  std::vector<std::uint16_t> whole(std::size_t{1} * rows * stride, 0xffff);
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    if (std::cmp_less(i % own_stride, own_width)) own[i] = value(i / own_stride, first + i % own_stride);
+  }
+  const cuda::DeviceMemory from = cuda::allocate_device(2 * own.size());
+  const cuda::DeviceMemory to = cuda::allocate_device(2 * whole.size());
+  rig.stream.copy(from.get(), own.data(), 2 * own.size());
+  rig.stream.copy(to.get(), whole.data(), 2 * whole.size());
+  rig.collectives.join({from.get(), rows, own_stride}, edges, {to.get(), rows, stride});
+  rig.stream.copy(whole.data(), to.get(), 2 * whole.size());
+  std::size_t wrong = 0;
+  for (std::size_t i = 0; i < whole.size(); ++i)
+    wrong += whole[i] == (std::cmp_less(i % stride, edges.back()) ? value(i / stride, i % stride) : 0) ? 0 : 1;
+  return wrong;
+}
+
+TEST_CASE("a join places every rank's columns, and pads them with zeros", "[gpu]") {
+  if (!runs_on_gpu()) return;
+  const AllReduce path = GENERATE(AllReduce::nccl, AllReduce::peer);
+  if (path == AllReduce::peer && (!gpus_are_peers() || world_size() > cuda::kMaxPeers)) return;
+  on_gpu_ranks({.all_reduce = path}, [&](RankRig& rig) {
+    rig.collectives.always_add_in_rank_order();
+    // The third leaves ranks with nothing, and the last takes several messages.
+    for (const auto& [rows, width, growth] : {std::tuple{1, 1024, 0}, {7, 13, 3}, {33, 10, -10}, {2100, 4096, 128}}) {
+      CAPTURE(path, rows, width);
+      CHECK(wrong_after_join(rig, rows, width, growth) == 0);
+    }
+  });
+}
+
 TEST_CASE("every collective passes its check in each layout", "[gpu]") {
   if (!runs_on_gpu()) return;
   for (const int stages : std::set{1, 2, world_size()}) {

@@ -11,12 +11,10 @@
 namespace yoke::cpu {
 namespace {
 
-// In a row that is no whole number of vectors, at its first and last place.
 double sum_of(const std::vector<float>& terms) {
-  std::vector<double> sums(19);
-  for (const float term : terms) add_exactly(std::vector(sums.size(), term).data(), 1, 19, sums.data());
-  CHECK((sums.front() == sums.back() || (std::isnan(sums.front()) && std::isnan(sums.back()))));
-  return sums.front();
+  double sum = 0;
+  for (const float term : terms) sum += exact_term(term);
+  return sum;
 }
 
 }  // namespace

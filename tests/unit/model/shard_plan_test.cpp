@@ -85,22 +85,23 @@ TEST_CASE("every element has one owner, KV replicas aside") {
   }
 }
 
-TEST_CASE("under deterministic ranks, shards begin on the model's own cuts and experts stay whole") {
+TEST_CASE("under deterministic ranks, every rank has some of each expert's channels and of the outputs") {
   ModelConfig config = llama_8b();
-  config.experts = {.count = 8, .per_token = 2, .ffn = 14336};
-  for (const auto& [ffn, cut] : {std::pair{14336, 128}, {512, 16}, {75, 2}, {32, 1}}) {
-    config.ffn = ffn;
-    REQUIRE(ffn_cut(config) == cut);
-    for (int ranks = 1; ranks <= config.query_heads; ++ranks) {
-      std::vector<Range> channels;
-      for (int rank = 0; rank < ranks; ++rank) {
-        const Shard shard = plan_shard(config, rank, ranks, 1, Determinism::ranks);
-        REQUIRE((shard.ffn.size() > 0 && shard.ffn.begin % cut == 0 && shard.expert_ffn.size() == 14336));
-        channels.push_back(shard.ffn);
-      }
-      REQUIRE(tile(channels, ffn));
+  config.experts = {.count = 8, .per_token = 2, .ffn = GENERATE(14336, 768, 75, 32)};
+  config.hidden = GENERATE(4096, 2880, 33);
+  CHECK_FALSE(plan_shard(config, 0, 1, 1, Determinism::ranks).joins());
+  for (int ranks = 2; ranks <= config.query_heads; ++ranks) {
+    const Joins joins = local_shape(config, plan_shard(config, 0, ranks, 1, Determinism::ranks), {}, {}).joins.value();
+    for (int rank = 0; rank < ranks; ++rank) {
+      const Shard shard = plan_shard(config, rank, ranks, 1, Determinism::ranks);
+      REQUIRE((shard.experts.size() == 8 && shard.expert_ffn.size() > 0 && shard.outputs.size() > 0));
+      REQUIRE(shard.expert_ffn == Range{joins.expert_ffn[rank], joins.expert_ffn[rank + 1]});
+      REQUIRE(shard.outputs == Range{joins.hidden[rank], joins.hidden[rank + 1]});
     }
+    REQUIRE((joins.expert_ffn.back() == config.experts.ffn && joins.hidden.back() == config.hidden));
   }
+  config.experts.ffn = 3;
+  CHECK_THROWS_WITH(plan_shard(config, 0, 4, 1, Determinism::ranks), HAS_TEXT("3 channels of an expert"));
 }
 
 TEST_CASE("heads are split so that the busiest rank has least to do") {

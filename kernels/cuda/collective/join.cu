@@ -1,0 +1,95 @@
+#include <algorithm>
+#include <array>
+
+#include "kernels/cuda/collective/exchange.cuh"
+#include "kernels/cuda/collective/join.h"
+
+namespace yoke::cuda {
+namespace {
+
+constexpr int kCopyThreads = 256;
+
+using Elements = Run<std::uint16_t, 8>;
+
+// Zeros from column `width` on.
+__device__ uint4 read_vector(Rows from, int width, int row, int vector) {
+  const int left = width - 8 * vector;
+  if (left <= 0) return {};
+  auto elements = row_of<Elements>(from, row)[vector];
+#pragma unroll
+  for (int i = 1; i < 8; ++i) elements.at[i] = i < left ? elements.at[i] : 0;
+  return bits_as<uint4>(elements);
+}
+
+__device__ void write_vector(const Columns& to, int row, int vector, uint4 values) {
+  std::uint16_t* first = row_of<std::uint16_t>(to.rows, row) + to.first + 8 * vector;
+  const int left = to.count - 8 * vector;
+  if (left >= 8 && to.first % 8 == 0) {
+    *reinterpret_cast<uint4*>(first) = values;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if (i < left) first[i] = bits_as<Elements>(values).at[i];
+  }
+}
+
+__global__ void copy_kernel(Rows from, int width, Columns to, int row_vectors) {
+  wait_for_previous_kernel();
+  for_each_vector(to.rows.count * row_vectors, [&](int i) {
+    write_vector(to, i / row_vectors, i % row_vectors, read_vector(from, width, i / row_vectors, i % row_vectors));
+  });
+}
+
+struct Join {
+  Rows own, whole;
+  int edges[kMaxPeers + 1];
+  int row_vectors;
+};
+
+__global__ void __launch_bounds__(kMaxExchangeThreads)
+    join_kernel(const __grid_constant__ Peers peers, const __grid_constant__ Join join, int part_vectors) {
+  if (!peers.share_a_gpu) release_next_kernel();
+  wait_for_previous_kernel();
+  Exchange exchange(peers, part_vectors);
+  const auto place = [&](int rank, int i, uint4 values) {
+    write_vector(joined_columns(join.whole, join.edges, peers.size, rank), i / join.row_vectors, i % join.row_vectors,
+                 values);
+  };
+  const int width = join.edges[peers.rank + 1] - join.edges[peers.rank];
+  for_each_vector(part_vectors, [&](int i) {
+    const uint4 own = read_vector(join.own, width, i / join.row_vectors, i % join.row_vectors);
+    exchange.send_to_all(0, i, own);
+    place(peers.rank, i, own);
+  });
+  for_each_vector(part_vectors, [&](int i) {
+    const Parts parts = exchange.receive(0, i, {});
+    exchange.for_each_other([&](int from) { place(from, i, parts.of[from]); });
+  });
+  exchange.close();
+}
+
+}  // namespace
+
+int part_vectors(Rows whole, std::span<const int> edges) {
+  const int ranks = static_cast<int>(edges.size()) - 1;
+  int widest = 0;
+  for (int rank = 0; rank < ranks; ++rank)
+    widest = std::max(widest, joined_columns(whole, edges.data(), ranks, rank).count);
+  return ceil_div(widest, 8);
+}
+
+void copy_columns(const Launch& launch, Rows from, int width, const Columns& to) {
+  const int row_vectors = ceil_div(to.count, 8);
+  if (row_vectors == 0) return;
+  start(launch, copy_kernel, ceil_div(to.rows.count * row_vectors, kCopyThreads), kCopyThreads, 0, from, width, to,
+        row_vectors);
+}
+
+void peer_join(const Launch& launch, const Peers& peers, Rows own, std::span<const int> edges, Rows whole) {
+  Join join{.own = own, .whole = whole, .row_vectors = part_vectors(whole, edges)};
+  std::ranges::copy(edges, join.edges);
+  start_over_part(launch, join_kernel, peers, whole.count * join.row_vectors, join);
+}
+
+}  // namespace yoke::cuda
