@@ -2,6 +2,7 @@
 #include "kernels/cuda/projection/plan.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 
@@ -106,11 +107,9 @@ CostedPlan plan_narrow(const Problem& problem) {
 
 // Where K is not split, smaller tiles are the only way to fill the card with a matrix of few outputs.
 ProjectionPlan plan_quantized_unsplit(const Problem& problem) {
-  const CostedPlan best =
-      std::ranges::min({plan_quantized_batched(problem), plan_quantized_batched(problem, 64), plan_narrow(problem),
-                        suits_int4_large(problem) ? plan_int4_large(problem) : CostedPlan{}},
-                       {}, &CostedPlan::cost);
-  return best.plan;
+  const std::array plans{plan_quantized_batched(problem), plan_quantized_batched(problem, 64), plan_narrow(problem),
+                         suits_int4_large(problem) ? plan_int4_large(problem) : CostedPlan{}};
+  return std::ranges::min_element(plans, {}, &CostedPlan::cost)->plan;
 }
 
 bool suits_quantized_batched(const WeightShape& weights) {
