@@ -20,9 +20,10 @@ def print_cost(model, case, mode, ms, free_ms):
     print(json.dumps({"model": Path(model).name} | case | costs), flush=True)
 
 
-def report_chat_mix(model):
-    free, fixed = (next(workloads.chat_mix(model, flags=["--deterministic", mode])) for mode in ("run", "batch"))
-    print_cost(model, {"phase": "chat mix"}, "batch", 1e3 * fixed["seconds"], 1e3 * free["seconds"])
+def report_chat_mix(model, mode, **job):
+    free, fixed = (next(workloads.chat_mix(model, flags=["--deterministic", name], **job)) for name in ("run", mode))
+    case = {"ranks": job.get("ranks", 1), "phase": "chat mix"}
+    print_cost(model, case, mode, 1e3 * fixed["seconds"], 1e3 * free["seconds"])
 
 
 def report_steps(model, modes=("batch",), cases=GPU_CASES, rounds=1, **job):

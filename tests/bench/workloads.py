@@ -24,15 +24,15 @@ def random_tokens(draw, count):
     return [draw.randrange(*TOKEN_IDS) for _ in range(count)]
 
 
-def job_seconds(model, requests, *flags):
-    """Loading aside, by the job's own account."""
+def job_seconds(model, requests, *flags, **job):
+    """Loading aside, by the job's own account. `job` is for run_yoke."""
     arguments = ["generate", "--model", model, "--random-weights", "--input", "-", *flags]
-    log = run_yoke(*arguments, device="best", stdin=to_json_lines(requests), timeout=600).stderr
+    log = run_yoke(*arguments, device="best", stdin=to_json_lines(requests), timeout=600, **job).stderr
     tokens, rate = re.search(r"(\d+) generated, ([\d.]+) tokens/s", log).groups()
     return int(tokens) / float(rate)
 
 
-def chat_mix(model, count=1000, flags=()):
+def chat_mix(model, count=1000, flags=(), **job):
     """Log-normal lengths, of about 1,000 tokens in and 250 out."""
     draw = random.Random(7)
 
@@ -43,7 +43,8 @@ def chat_mix(model, count=1000, flags=()):
     for _ in range(count):
         prompt_length, reply_length = length(6.5, 0.9, 16, 6000), length(5.2, 0.8, 4, 1500)
         requests.append({"prompt_token_ids": random_tokens(draw, prompt_length), "max_tokens": reply_length} | GREEDY)
-    yield {"phase": "chat mix", "seconds": job_seconds(model, requests, "--kv-cache-tokens", 368_640, *flags)}
+    seconds = job_seconds(model, requests, "--kv-cache-tokens", 368_640, *flags, **job)
+    yield {"phase": "chat mix", "seconds": seconds}
 
 
 def sampling_costs(model, count=64):
