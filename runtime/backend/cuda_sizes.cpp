@@ -48,9 +48,12 @@ std::size_t matrix_bytes(const MatrixShape& shape, DType /*dtype*/) {
   return shape.rows * (columns * bits_of(shape.format) / 8 + (shape.format == WeightFormat::dense ? 0 : 4 * groups));
 }
 
-// A gate or up matrix is half of one that is padded to whole bands. Padding each to half a band is the same, and for a
-// down matrix it is short by a few percent at most.
-std::size_t expert_matrix_bytes(const MatrixShape& shape, DType /*dtype*/) {
+std::size_t expert_down_bytes(const MatrixShape& shape, DType /*dtype*/) {
+  return ExpertLayout::of(shape.format, shape.group_size, shape.rows, shape.columns).bytes();
+}
+
+// Gate and up are the halves of one matrix.
+std::size_t expert_gate_bytes(const MatrixShape& shape, DType /*dtype*/) {
   return ExpertLayout::of(shape.format, shape.group_size, 2 * shape.rows, shape.columns).bytes() / 2;
 }
 
@@ -70,7 +73,10 @@ std::size_t executor_bytes(const LocalShape& shape, int tensor_ranks) {
 }  // namespace cuda
 
 BackendSizes cuda_sizes() {
-  return {.matrix = cuda::matrix_bytes, .expert_matrix = cuda::expert_matrix_bytes, .executor = cuda::executor_bytes};
+  return {.matrix = cuda::matrix_bytes,
+          .expert_gate = cuda::expert_gate_bytes,
+          .expert_down = cuda::expert_down_bytes,
+          .executor = cuda::executor_bytes};
 }
 
 }  // namespace yoke

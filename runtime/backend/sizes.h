@@ -10,8 +10,9 @@ namespace yoke {
 struct BackendSizes {
   // One part of a matrix, with its scales and padding. `dtype` is that of its dense values on the device.
   std::size_t (*matrix)(const MatrixShape& shape, DType dtype);
-  // The same for the gate, up or down matrix of one expert.
-  std::size_t (*expert_matrix)(const MatrixShape& shape, DType dtype);
+  // The same for the gate or the up matrix of one expert, and for its down matrix.
+  std::size_t (*expert_gate)(const MatrixShape& shape, DType dtype);
+  std::size_t (*expert_down)(const MatrixShape& shape, DType dtype);
   // Activations and scratch memory.
   std::size_t (*executor)(const LocalShape& shape, int tensor_ranks);
 };

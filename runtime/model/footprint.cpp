@@ -45,8 +45,8 @@ Footprint footprint(const ModelConfig& config, const Shard& shard, const LocalSh
     } else {
       ++sum.expert_layers;
       for (const auto& [gate, up, down] : std::get<std::vector<ExpertSource>>(source)) {
-        sum.expert = 0;
-        for (const MatrixSource* part : {&gate, &up, &down}) sum.expert += add_matrix(*part, sizes.expert_matrix);
+        sum.expert = add_matrix(gate, sizes.expert_gate) + add_matrix(up, sizes.expert_gate) +
+                     add_matrix(down, sizes.expert_down);
       }
     }
   };

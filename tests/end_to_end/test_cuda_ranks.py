@@ -69,14 +69,14 @@ def test_compute_sanitizer_finds_nothing_in_the_operations(tag):
     assert "ERROR SUMMARY: 0 errors" in result.stdout
 
 
-def check_sanitized_job(model, folder, ranks=1, path="auto"):
+def check_sanitized_job(model, folder, ranks=1, path="auto", mode="run"):
     """The batch shrinks through every kind of projection."""
     requests = [
         {"prompt_token_ids": [i] * (1 + 7 * i), "max_tokens": 7 - i.bit_length(), "top_p": 0.9} for i in range(20)
     ]
     (folder / "in.jsonl").write_text(to_json_lines(requests))
     flags = ["--model", model, "--random-weights", "--input", folder / "in.jsonl", "--all-reduce", path]
-    flags += ["--kv-cache-tokens", 4096, "--max-num-seqs", 32]
+    flags += ["--kv-cache-tokens", 4096, "--max-num-seqs", 32, "--deterministic", mode]
     output = run([*launch_prefix(ranks), *sanitized(YOKE, "generate", *flags, *device_flags(ranks, "cuda"))]).stdout
     assert output.count("finish_reason") == len(requests)
     assert output.count("ERROR SUMMARY: 0 errors") == ranks
@@ -93,12 +93,14 @@ FAMILIES += ["qwen3.5-35b-a3b-fp8", "gemma-4-26b-a4b"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
-def test_compute_sanitizer_finds_nothing_in_a_family(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "mode"), [*((name, "run") for name in FAMILIES), (FAMILIES[0], "batch"), (FAMILIES[4], "batch")]
+)
+def test_compute_sanitizer_finds_nothing_in_a_family(tmp_path, name, mode):
     """With its real heads and formats, and enough layers for one of each kind."""
     config = json.loads((ROOT / "configs/shapes" / name / "config.json").read_text())
     small = {"num_hidden_layers": 6, "vocab_size": 512, "max_position_embeddings": 512, "hidden_size": 512}
     small |= {"intermediate_size": 384, "moe_intermediate_size": 128, "num_experts": 16, "num_local_experts": 16}
     heads = {"head_dim": config["hidden_size"] // config["num_attention_heads"]}
     write_config(tmp_path, heads | config | {key: size for key, size in small.items() if key in config})
-    check_sanitized_job(tmp_path, tmp_path)
+    check_sanitized_job(tmp_path, tmp_path, mode=mode)

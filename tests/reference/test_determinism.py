@@ -8,7 +8,7 @@ import re
 
 import pytest
 from checkpoints import FORMATS, INT4, MODELS, write_checkpoint
-from harness import from_json_lines, run_yoke, to_json_lines
+from harness import from_json_lines, generate, run_yoke, to_json_lines
 
 CONTEXT = 128
 # The hardest of MPI's sums: its order depends on a value's place.
@@ -207,6 +207,12 @@ def test_every_family_and_format_on_any_ranks(jobs, baseline, model):
     for ranks in (2, 5):
         records = jobs(model, "cpu", "ranks", ranks).records("--max-num-batched-tokens", 50 * ranks)
         assert differing(records, baseline(model, "cpu", "ranks", 1)) == []
+
+
+def test_a_join_that_takes_several_messages(smollm2):
+    request = {"prompt_token_ids": list(range(100, 800)), "max_tokens": 0, "prompt_logprobs": True}
+    flags = ["--deterministic", "ranks", "--max-num-batched-tokens", 1024]
+    assert generate(smollm2, [request], *flags, ranks=2) == generate(smollm2, [request], *flags)
 
 
 @pytest.mark.parametrize("mode", ["run", "batch"])

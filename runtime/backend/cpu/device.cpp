@@ -78,8 +78,10 @@ std::size_t workspace_bytes(const LocalShape& shape, int tensor_ranks) {
 }  // namespace cpu
 
 BackendSizes cpu_sizes() {
-  return {
-      .matrix = cpu::PanelMatrix::bytes, .expert_matrix = cpu::PanelMatrix::bytes, .executor = cpu::workspace_bytes};
+  return {.matrix = cpu::PanelMatrix::bytes,
+          .expert_gate = cpu::PanelMatrix::bytes,
+          .expert_down = cpu::PanelMatrix::bytes,
+          .executor = cpu::workspace_bytes};
 }
 
 std::unique_ptr<Device> make_cpu_device(const Mesh& mesh, Progress& progress, int threads) {

@@ -51,7 +51,8 @@ AttentionShape::AttentionShape(const LocalShape& shape, const HeadLayout& heads,
 }
 
 DecodeShape decode_shape(const AttentionShape& shape, int sequences) {
-  if (shape.decodes != Decodes::split) {
+  if (shape.decodes == Decodes::grouped) return {};
+  if (shape.decodes == Decodes::streams) {
     // Whole contexts have nothing to merge, and two thirds of a wave of them keeps the memory busy.
     const int wave = kResidentStreamBlocks * shape.multiprocessors / decode_blocks_per_part(shape.heads);
     const int wanted = std::max(7 * wave / 10, 1);
