@@ -45,7 +45,7 @@ TEST_CASE("every plan fits its card and its scratch") {
       CHECK(plan.tile_width <= 2 * (is_int4_large ? kInt4LargeTiles : kMaxTiles) * kTilePairs);
       const int cluster = is_int4_large ? kLargeCluster : 1, row_tiles = ceil_div(rows, plan.tile_rows);
       const int blocks = row_tiles * plan.splits * round_up(ceil_div(outputs, plan.block_width), cluster);
-      CHECK(blocks <= std::max(card.multiprocessors, row_tiles * cluster));
+      CHECK(blocks <= std::max(card.multiprocessors, is_int4_large ? row_tiles * cluster : 0));
     }
   }
 }
@@ -59,12 +59,16 @@ TEST_CASE("an invariant plan keeps one order of adding at any count of rows and 
     const int group_shift = format == WeightFormat::fp8 ? kWholeRowShift : 5;
     return plan_invariant_projection({format, outputs, 14336, group_shift}, rows, kind, card);
   };
-  const auto is_one_chain = [](Kernel kernel) { return kernel != Kernel::skinny && kernel != Kernel::int4_tiled; };
+  // One kernel stands for all that add in its order.
+  const auto order_of = [](const ProjectionPlan& plan) {
+    if (plan.kernel == Kernel::large) return plan.expands_weights ? Kernel::quantized_batched : Kernel::batched;
+    return plan.kernel == Kernel::narrow || plan.kernel == Kernel::int4_large ? Kernel::quantized_batched : plan.kernel;
+  };
   const ProjectionPlan first = plan_for(4096, 1);
   for (const int outputs : {16, 1024, 4096, 28672}) {
     for (const int rows : {1, 9, 33, 64, 65, 128, 300, 513, 8192}) {
       const ProjectionPlan plan = plan_for(outputs, rows);
-      CHECK((is_one_chain(first.kernel) ? is_one_chain(plan.kernel) : plan.kernel == first.kernel));
+      CHECK(order_of(plan) == order_of(first));
       CHECK((plan.kernel != Kernel::blas && plan.splits == 1 && !plan.quantizes_input && !plan.rotates));
       if (plan.kernel == Kernel::skinny) CHECK(plan.tile_rows == first.tile_rows);
       if (plan.kernel == Kernel::narrow) CHECK(plan.block_width <= 2 * kTilePairs);
