@@ -59,12 +59,12 @@ def no_acceptance(arguments):
 
 def repetition(_):
     passage = " ".join((ROOT / "LICENSE").read_text().split()[:300])
-    # The model is too small to repeat on request, but it goes on with a copy that has begun.
-    prompt = f"{passage}\n\n{passage}\n\n{' '.join(passage.split()[:12])}"
+    # The model is too small to repeat on request, but it goes on with a copy that has begun. After 24 words each
+    # token of the copy leads by 2 nats; after 12 there is a tie that a GPU may round the other way.
+    prompt = f"{passage}\n\n{passage}\n\n{' '.join(passage.split()[:24])}"
     body = {"prompt": prompt, "temperature": 0, "max_tokens": 350}
     (_, plain), ((reply,), row) = (ask(SMOLLM2, "/v1/completions", [body], *flags) for flags in ([], NGRAM))
-    # A near tie early on can turn it from the copy for a while, which only makes the target harder.
-    row["exact_copy"] = reply["text"] in passage
+    assert reply["text"] in passage, reply
     yield row | {"plain_seconds": plain["seconds"], "met": plain["seconds"] >= 2 * row["seconds"]}
 
 
