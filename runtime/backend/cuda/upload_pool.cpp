@@ -9,6 +9,8 @@ namespace yoke::cuda {
 namespace {
 
 constexpr std::size_t kMaxHostBytes = std::size_t{1} << 30;
+// A thread's pinned buffer and stream take as long to make as several small tasks do to run.
+constexpr int kTasksForAThread = 8;
 
 std::size_t thread_limit() { return std::clamp<std::size_t>(allowed_cores().size(), 4, 16); }
 
@@ -31,7 +33,7 @@ UploadPool::~UploadPool() {
 void UploadPool::add(Task task, std::size_t host_bytes) {
   const std::scoped_lock lock(mutex_);
   queue_.push_back({std::move(task), host_bytes});
-  if (threads_.size() < std::min(queue_.size() + running_, thread_limit())) threads_.emplace_back([this] { work(); });
+  if (added_++ % kTasksForAThread == 0 && threads_.size() < thread_limit()) threads_.emplace_back([this] { work(); });
   changed_.notify_one();
 }
 

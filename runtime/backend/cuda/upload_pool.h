@@ -54,7 +54,7 @@ class UploadPool {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Queued> queue_;
-  int running_ = 0;
+  int added_ = 0, running_ = 0;
   std::size_t host_bytes_ = 0;
   bool stopping_ = false;
   std::exception_ptr failure_;
