@@ -42,6 +42,7 @@ struct Rows {
 struct Splits {
   Rows first;
   int count;
+  bool rounded = false;  // Their reader rounds the sum to that dtype, and so gets the bits of one alone.
 };
 
 }  // namespace yoke::cuda

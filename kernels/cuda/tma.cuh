@@ -30,6 +30,17 @@ inline CUtensorMap make_tensor_map(const void* data, const std::array<Axis, 3>& 
   return map;
 }
 
+// Keeps a value in a register, which the compiler would work out again at each use. The whole warp calls it.
+__device__ inline unsigned kept(unsigned value) { return __shfl_xor_sync(kAllLanes, value, 0); }
+
+// The block's dynamic shared memory. The shuffle keeps its address in a register: the compiler would otherwise work it
+// out again at each use, from a special register that is slow to read.
+template <class Shared>
+__device__ Shared& dynamic_shared() {
+  extern __shared__ __align__(1024) uint4 memory[];
+  return *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(memory), 0)));
+}
+
 #if __CUDA_ARCH__ >= 900
 #define YOKE_BARRIER_TEST "try_wait"
 #else

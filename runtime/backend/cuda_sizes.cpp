@@ -29,6 +29,7 @@ BufferBytes::BufferBytes(const LocalShape& shape, int tensor_ranks) {
   logits = sizeof(float) * shape.limits.sequences * (tensor_ranks + (shape.joins ? 1 : 0)) *
            round_up(vocabulary_shard(shape.vocabulary, tensor_ranks), kWeightRowAlignment);
   per_expert = 2 * rows_of(shape.experts.count);
+  partial_sums = std::max(kPartialSumBytes, is_invariant(shape) ? kRouterSplits * per_expert : 0);
   expert_gated = shape.experts.per_token * rows_of(shape.experts.ffn);
   expert_outputs = shape.experts.per_token * normed;
   joined = shape.joins
@@ -62,11 +63,13 @@ std::size_t executor_bytes(const LocalShape& shape, int tensor_ranks) {
   const BufferBytes bytes(shape, tensor_ranks);
   const std::size_t heads =
       head_bytes(shape, shape.heads) + (shape.window_heads != shape.heads ? head_bytes(shape, shape.window_heads) : 0);
+  const std::size_t only_if_invariant = tensor_ranks > 1 ? kGatheredBytes : 0;
+  const std::size_t only_if_free = kBlasWorkspaceBytes + (shape.quantized ? kDequantizedBytes : 0);
   return bytes.residual + bytes.normed + (shape.gated_queries ? 3 : 2) * heads + bytes.branches + bytes.delta_output +
          bytes.delta_records + bytes.gated + bytes.projected + bytes.logits + 2 * bytes.per_expert +
-         bytes.expert_gated + bytes.expert_outputs + bytes.joined + bytes.own_update + kPartialSumBytes +
-         kBlasWorkspaceBytes + kSmallBuffers + (is_invariant(shape) && tensor_ranks > 1 ? kGatheredBytes : 0) +
-         (shape.quantized ? kDequantizedBytes + std::max({bytes.gated, bytes.normed, bytes.joined}) / 2 : 0);
+         bytes.expert_gated + bytes.expert_outputs + bytes.joined + bytes.own_update + bytes.partial_sums +
+         kSmallBuffers + (shape.quantized ? std::max({bytes.gated, bytes.normed, bytes.joined}) / 2 : 0) +
+         (is_invariant(shape) ? only_if_invariant : only_if_free);
 }
 
 }  // namespace

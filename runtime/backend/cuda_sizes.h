@@ -22,7 +22,7 @@ struct BufferBytes {
 
   std::size_t residual, normed, gated;
   std::size_t projected;  // The widest projection that is stored before use.
-  std::size_t logits;
+  std::size_t partial_sums, logits;
   std::size_t per_expert;  // A word for each row and expert.
   std::size_t expert_gated, expert_outputs;
   std::size_t branches;            // The outputs of the routed experts and the shared one.

@@ -187,6 +187,8 @@ TEST_CASE("attention has the bits of decode in any chunking", "[invariance][atte
       {.heads = {4, 2, 48, 3, 1}, .lengths = lengths, .window = 21},
       {.heads = {2, 1, 128, 2, 0}, .lengths = {150, 9}, .hidden = 2048},
       {.heads = {2, 1, 64, 2, 0}, .lengths = {150, 9}, .hidden = 512, .storage = {128}},
+      {.heads = {2, 1, 128, 2, 0}, .lengths = {150, 9}, .hidden = 2176, .sinks = true, .storage = {32}},
+      {.heads = {2, 1, 128, 2, 0}, .lengths = {150, 9}, .hidden = 2048, .norms = true, .storage = Storage::fp8(128)},
       {.heads = {2, 1, 64, 2, 0}, .lengths = {150, 9}, .hidden = 256, .norms = true, .storage = Storage::fp8(128)}};
   int failures = 0;
   for (const Attention& c : cases) failures += check_attention(c);

@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kWarps * 32) rope_kernel(Splits projected, int
   }
 }
 
-template <class T, bool kSplit>
+template <class T, bool kSplit, int kWidth>
 void start_rope(const Launch& launch, const Splits& projected, int keys, int values, const RopeArgs& rope) {
   const auto start_with = [&](auto kernel, int lanes) {
     const int threads =
@@ -112,7 +112,6 @@ void start_rope(const Launch& launch, const Splits& projected, int keys, int val
     start(launch, kernel, dim3(projected.first.count, ceil_div(threads, kWarps * 32)), kWarps * 32, 0, projected, keys,
           values, rope);
   };
-  constexpr int kWidth = kSplit ? 4 : 8;  // A load is 16 bytes.
   const int size = rope.rotated % (2 * kWidth) == 0 ? rope.heads.head_dim : 0;
   if (size == 512) return start_with(rope_kernel<T, 32, kWidth, 8 / kWidth, kSplit>, 32);
   if (size == 256) return start_with(rope_kernel<T, 128 / kWidth, kWidth, 1, kSplit>, 128 / kWidth);
@@ -125,7 +124,9 @@ void start_rope(const Launch& launch, const Splits& projected, int keys, int val
 
 void apply_rope(const Launch& launch, const Splits& projected, int keys, int values, const RopeArgs& rope) {
   with_element(launch.dtype, [&]<class T>(T) {
-    (projected.count > 1 ? start_rope<T, true> : start_rope<T, false>)(launch, projected, keys, values, rope);
+    // A load is 16 bytes, unless a head's squares must be added as they are without splits.
+    const auto of_splits = projected.rounded ? start_rope<T, true, 8> : start_rope<T, true, 4>;
+    (projected.count > 1 ? of_splits : start_rope<T, false, 8>)(launch, projected, keys, values, rope);
   });
 }
 

@@ -13,8 +13,9 @@ __device__ inline float2 rotation(const RopeArgs& rope, int position, int pair) 
   return {result.x * rope.scale, result.y * rope.scale};
 }
 
+// Spelled out, so that it rounds alike wherever it is compiled.
 __device__ inline float2 rotate(float2 pair, float2 by) {
-  return {pair.x * by.x - pair.y * by.y, pair.y * by.x + pair.x * by.y};
+  return {fmaf(pair.x, by.x, -__fmul_rn(pair.y, by.y)), fmaf(pair.y, by.x, __fmul_rn(pair.x, by.y))};
 }
 
 __device__ inline bool is_value_head(const HeadLayout& heads, int head) {

@@ -45,21 +45,15 @@ class Exchange {
   __device__ Parts receive(int message, int vector, uint4 own) {
     Parts parts;
     for (uint4& part : parts.of) part = own;
-    std::uint64_t deadline = 0;
-    for (unsigned polls = 1; !silenced_; ++polls) {
-      for_each_other([&](int from) { parts.of[from] = load(slot(peers_.rank, message, from, vector)); });
-      int missing = -1;
-      for_each_other([&](int from) {
-        const uint4 part = parts.of[from];
-        if (max(max(part.x, part.y), max(part.z, part.w)) == kEmpty) missing = from;
-      });
-      if (missing < 0) break;
-      if (polls % kPollsPerCheck == 0) silenced_ = gives_up(missing, deadline);
-    }
-    for_each_other([&](int from) {
-      store(slot(peers_.rank, message, from, vector), {kEmpty, kEmpty, kEmpty, kEmpty});
-    });
+    await(message, vector, [&](auto body) { for_each_other([&](int from) { body(from, parts.of[from]); }); });
     return parts;
+  }
+
+  // For a vector that only one other rank sends.
+  __device__ uint4 receive_from(int from, int message, int vector) {
+    uint4 part{};
+    await(message, vector, [&](auto body) { body(from, part); });
+    return part;
   }
 
   template <class T>
@@ -87,6 +81,24 @@ class Exchange {
   static constexpr unsigned kEmpty = ~0U;
   static constexpr unsigned kTicks = 1U << 16;
   static constexpr unsigned kPollsPerCheck = 1024;
+
+  // for_each_part(body) calls body(sender, where its part goes).
+  template <class ForEachPart>
+  __device__ void await(int message, int vector, ForEachPart for_each_part) {
+    std::uint64_t deadline = 0;
+    for (unsigned polls = 1; !silenced_; ++polls) {
+      for_each_part([&](int from, uint4& part) { part = load(slot(peers_.rank, message, from, vector)); });
+      int missing = -1;
+      for_each_part([&](int from, uint4 part) {
+        if (max(max(part.x, part.y), max(part.z, part.w)) == kEmpty) missing = from;
+      });
+      if (missing < 0) break;
+      if (polls % kPollsPerCheck == 0) silenced_ = gives_up(missing, deadline);
+    }
+    for_each_part([&](int from, uint4) {
+      store(slot(peers_.rank, message, from, vector), {kEmpty, kEmpty, kEmpty, kEmpty});
+    });
+  }
 
   __device__ bool gives_up(int awaited, std::uint64_t& deadline) const {
     std::uint64_t now;

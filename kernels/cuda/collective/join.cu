@@ -1,8 +1,8 @@
 #include <algorithm>
-#include <array>
 
 #include "kernels/cuda/collective/exchange.cuh"
 #include "kernels/cuda/collective/join.h"
+#include "kernels/cuda/norm/norm.cuh"
 
 namespace yoke::cuda {
 namespace {
@@ -69,6 +69,46 @@ __global__ void __launch_bounds__(kMaxExchangeThreads)
   exchange.close();
 }
 
+// A block takes a row. join.own is the first of `splits`.
+template <class T, int kVectors>
+__global__ void __launch_bounds__(kMaxNormThreads)
+    join_and_norm_kernel(const __grid_constant__ Peers peers, const __grid_constant__ Join join, int splits,
+                         const __grid_constant__ NormArgs args) {
+  if (!peers.share_a_gpu) release_next_kernel();
+  RowNorm<T, kVectors> row(args);
+  wait_for_previous_kernel();
+  Exchange exchange(peers, args.normed.count * join.row_vectors);
+  // Calls body(i, the rank that has the vector, its column there) for this thread's vectors before the padding.
+  const auto for_each_owned = [&](auto body) {
+    row.for_each_vector([&](int i, int vector) {
+      int owner = 0;
+      while (owner < peers.size && 8 * vector >= join.edges[owner + 1]) ++owner;
+      if (owner < peers.size) body(i, owner, 8 * vector - join.edges[owner]);
+    });
+  };
+  const auto place_of = [&](int column) { return blockIdx.x * join.row_vectors + column / 8; };
+  row.load_residual();
+  for_each_owned([&](int i, int owner, int column) {
+    if (owner != peers.rank) return;
+    const uint4 own = splits > 1 ? pack<T>(sum_splits<T, 8, true>({join.own, splits}, blockIdx.x, {column})[0])
+                                 : row_of<uint4>(join.own, blockIdx.x)[column / 8];
+    exchange.send_to_all(0, place_of(column), own);
+    row.add(i, own);
+  });
+  __syncwarp();  // Or some lanes could wait for a rank that waits for the others.
+  for_each_owned([&](int i, int owner, int column) {
+    if (owner != peers.rank) row.add(i, exchange.receive_from(owner, 0, place_of(column)));
+  });
+  exchange.close();
+  row.finish();
+}
+
+Join join_of(Rows own, std::span<const int> edges, Rows whole) {
+  Join join{.own = own, .whole = whole, .row_vectors = part_vectors(whole, edges)};
+  std::ranges::copy(edges, join.edges);
+  return join;
+}
+
 }  // namespace
 
 int part_vectors(Rows whole, std::span<const int> edges) {
@@ -87,9 +127,24 @@ void copy_columns(const Launch& launch, Rows from, int width, const Columns& to)
 }
 
 void peer_join(const Launch& launch, const Peers& peers, Rows own, std::span<const int> edges, Rows whole) {
-  Join join{.own = own, .whole = whole, .row_vectors = part_vectors(whole, edges)};
-  std::ranges::copy(edges, join.edges);
+  const Join join = join_of(own, edges, whole);
   start_over_part(launch, join_kernel, peers, whole.count * join.row_vectors, join);
+}
+
+bool can_join_and_normalize(const Peers& peers, std::span<const int> edges, const NormArgs& args) {
+  const std::size_t bytes = sizeof(uint4) * args.normed.count * part_vectors(args.normed, edges) * peers.size;
+  return args.is_plain() && args.normed.count <= peers.max_blocks && bytes <= kMaxPeerBytes &&
+         std::ranges::all_of(edges.first(peers.size), [](int edge) { return edge % 8 == 0; });
+}
+
+void peer_join_and_normalize(const Launch& launch, const Peers& peers, const Splits& own, std::span<const int> edges,
+                             const NormArgs& args) {
+  with_element(launch.dtype, [&]<class T>(T) {
+    with_norm_shape(args.normed.stride, [&]<class Vectors>(Vectors, int threads) {
+      start(launch, join_and_norm_kernel<T, Vectors::value>, args.normed.count, threads, 0, peers,
+            join_of(own.first, edges, args.normed), own.count, args);
+    });
+  });
 }
 
 }  // namespace yoke::cuda

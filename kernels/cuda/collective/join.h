@@ -28,4 +28,9 @@ void copy_columns(const Launch& launch, Rows from, int width, const Columns& to)
 // For up to kMaxPeerBytes, if every part were the widest.
 void peer_join(const Launch& launch, const Peers& peers, Rows own, std::span<const int> edges, Rows whole);
 
+bool can_join_and_normalize(const Peers& peers, std::span<const int> edges, const NormArgs& args);
+// add_and_normalize() of the joined update, which is not stored.
+void peer_join_and_normalize(const Launch& launch, const Peers& peers, const Splits& own, std::span<const int> edges,
+                             const NormArgs& args);
+
 }  // namespace yoke::cuda

@@ -50,11 +50,13 @@ struct ExpertArgs {
   Rows outputs;  // [assignments, hidden]
   Rows update;   // [tokens, hidden]: the result. These two have only the columns that `down` has rows for.
   unsigned long long* experts_read;  // NOLINT(google-runtime-int): grows by the experts that had a token.
+  bool invariant;  // Streamed tokens get the bits of grouped ones. Only on Hopper, and with no deferred norm.
 };
 
-// For up to kMaxStreamedTokens. `before` is the norm that the input awaits, and `after` the one that `update` begins.
-void stream_experts(const Launch& launch, const ExpertArgs& args, const DeferredNorm& before,
-                    const DeferredNorm& after);
+// For up to kMaxStreamedTokens, these two in order. `before` is the norm that the input awaits, and `after` the one
+// that `update` begins.
+void stream_gate_up(const Launch& launch, const ExpertArgs& args, const DeferredNorm& before);
+void stream_down(const Launch& launch, const ExpertArgs& args, const DeferredNorm& after);
 
 // For more tokens, these three in order.
 void route(const Launch& launch, const ExpertArgs& args);

@@ -52,7 +52,7 @@ __device__ uint4 weighted_sum(const ExpertArgs& args, int vector) {
       if (first + i >= per_token || weights[i] == 0) continue;
       const Eight values = unpack<T>(outputs[i]);
 #pragma unroll
-      for (int j = 0; j < 8; ++j) sum.at[j] += weights[i] * values.at[j];
+      for (int j = 0; j < 8; ++j) sum.at[j] = fmaf(weights[i], values.at[j], sum.at[j]);
     }
   }
   return pack<T>(sum);

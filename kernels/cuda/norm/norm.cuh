@@ -56,7 +56,7 @@ class RowNorm {
 
   template <bool kSeveral>
   __device__ void add_update() {
-    const Splits splits{{args_.update, args_.normed.count, args_.normed.stride}, args_.splits};
+    const Splits splits = args_.update_splits();
     for_each_vector([&](int i, int vector) {
       const auto [sum] = sum_splits<T, 8, kSeveral>(splits, blockIdx.x, {8 * vector});
 #pragma unroll
@@ -114,7 +114,7 @@ class RowNorm {
   __device__ bool is_padding(int vector) const { return vector * 8 >= round_up(args_.hidden, kWeightRowAlignment); }
 
   __device__ void load_update(Eight (&update)[kVectors], int row) const {
-    const Splits splits{{args_.update, args_.normed.count, args_.normed.stride}, args_.splits};
+    const Splits splits = args_.update_splits();
     for_each_vector([&](int i, int vector) {
       const auto [sum] = splits.count > 1 ? sum_splits<T, 8, true>(splits, row, {8 * vector})
                                           : sum_splits<T, 8, false>(splits, row, {8 * vector});

@@ -18,6 +18,7 @@ struct NormArgs {
   Rows normed;
   float update_scale = 1;
   int splits = 1;  // The update is this many Splits. Only one can be sent to other ranks.
+  bool rounded_splits = false;
 
   // Gemma's additions, in the order that they apply. If the first is set, `update` is two matrices end to end, which
   // are each normed with their weights and then added. The others are Norm's.
@@ -25,6 +26,9 @@ struct NormArgs {
   const float* update_weight = nullptr;
   float residual_scale = 1;
 
+  [[nodiscard]] constexpr Splits update_splits() const {
+    return {{update, normed.count, normed.stride}, splits, rounded_splits};
+  }
   [[nodiscard]] constexpr int update_rows() const { return normed.count * (branch_weights[0] != nullptr ? 2 : 1); }
   // Whether it has none of those. Only then can another kernel take the norm in.
   [[nodiscard]] constexpr bool is_plain() const {

@@ -13,6 +13,7 @@ struct BatchedWork {
   Weights weights;
   const float* input_scales;
   int k_tiles;
+  int part_tiles;  // K tiles between two cuts, or 0.
   int block_pairs;
   int pass_pairs;  // A pass over the columns holds the sums of up to kMaxTiles tiles.
   StripOutput output;
@@ -20,7 +21,9 @@ struct BatchedWork {
   __device__ int first_pair() const { return blockIdx.z * block_pairs; }
   __device__ int end_pair() const { return min(first_pair() + block_pairs, weights.rows / 2); }
   __device__ int pairs_from(int pair) const { return min(pass_pairs, end_pair() - pair); }
-  __device__ int first_k_tile(int split) const { return k_tiles * split / gridDim.y; }
+  __device__ int first_k_tile(int split) const {
+    return part_tiles > 0 && split < gridDim.y ? split * part_tiles : k_tiles * split / gridDim.y;
+  }
 
   __device__ int input_bytes(int panels) const { return panels * output.tile_rows * 128; }
 #if YOKE_WGMMA
@@ -57,7 +60,8 @@ inline void start_batched(const Launch& launch, const BatchedKernel& kernel, con
   const int tile_rows = round_up(ceil_div(input.count, row_tiles), kernel.cluster > 1 ? 8 * kernel.cluster : 1);
   const int copy_input_panels = tile_rows == plan.tile_rows ? kernel.copy_input_panels : 1;
   // The last panel of an int4 row may run on into the next row, or the slack, and meets inputs of zero.
-  const BatchedWork work{
+  const int k_tile_columns = kernel.k_tile_panels * 128 * 8 / bits_of(weights.format);
+  BatchedWork work{
       .weight_map = make_tensor_map(
           weights.values,
           {{{pairs, row_bytes, kernel.copy_pairs}, {panels, 128, kernel.k_tile_panels}, {2, pairs * row_bytes, 2}}}),
@@ -68,9 +72,11 @@ inline void start_batched(const Launch& launch, const BatchedKernel& kernel, con
       .weights = weights,
       .input_scales = input_scales,
       .k_tiles = ceil_div(panels, kernel.k_tile_panels),
+      .part_tiles = plan.cut / k_tile_columns,
       .block_pairs = plan.block_width / 2,
       .pass_pairs = plan.tile_width / 2,
       .output = StripOutput::of(projection, tile_rows)};
+  if (projection.has_parts()) work.output.bias = nullptr;  // It comes before the parts.
   const dim3 grid(row_tiles, plan.splits, round_up(ceil_div(weights.rows, plan.block_width), kernel.cluster));
   start_clusters(launch, kernel.function, grid, dim3(1, 1, kernel.cluster), kernel.threads, kernel.shared_bytes, work);
 }

@@ -2,7 +2,6 @@
 #include "kernels/cuda/projection/plan.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 
@@ -11,6 +10,7 @@ namespace {
 
 using Kernel = ProjectionPlan::Kernel;
 
+constexpr int kMostSkinnyRows = 8;
 // With more rows it pays to expand the weights to 16 bits first.
 constexpr int kMostUnexpandedRows = 512;
 
@@ -20,7 +20,9 @@ struct Problem {
   EpilogueKind kind;
   int multiprocessors;
   bool may_split = kind != EpilogueKind::float32;  // Nothing sums splits into float32.
+  int cut = 0;
 
+  [[nodiscard]] bool has_parts() const { return cut > 0 && cut < weights.columns; }
   // As many as the scratch holds.
   [[nodiscard]] int most_splits() const {
     if (!may_split) return 0;
@@ -41,16 +43,22 @@ struct CostedPlan {
 template <class Cost>
 CostedPlan plan_one_wave(const Problem& problem, Kernel kernel, int tile_rows, Cost cost) {
   const int k_tiles = ceil_div(problem.weights.columns, kTileK);
-  const int tiles = kernel == Kernel::int4_large ? kInt4LargeTiles : kMaxTiles;
-  const int cluster = kernel == Kernel::int4_large ? kLargeCluster : 1;
+  const int tiles = kernel == Kernel::quantized_large ? kQuantizedLargeTiles : kMaxTiles;
+  const int cluster = kernel == Kernel::quantized_large ? kLargeCluster : 1;
   const int clusters = std::max(problem.multiprocessors / cluster / ceil_div(problem.rows, tile_rows), 1);
   const int waves = ceil_div(cluster * ceil_div(problem.rows, tile_rows), problem.multiprocessors);
   CostedPlan best{};
-  for (int splits = 1; splits <= std::max(std::min({problem.most_splits(), k_tiles, clusters}), 1); ++splits) {
+  const int most = std::max(std::min({problem.most_splits(), k_tiles, clusters}), 1);
+  for (int splits = 1; splits <= most; ++splits) {
+    if (problem.cut > 0 && splits > 1 && splits != ceil_div(problem.weights.columns, problem.cut)) continue;
     const int all = round_up(ceil_div(problem.weights.rows, clusters / splits * cluster), kWeightRowAlignment);
     const int width = round_up(ceil_div(all, ceil_div(all, 2 * tiles * kTilePairs)), kWeightRowAlignment);
-    const ProjectionPlan plan{
-        .kernel = kernel, .tile_rows = tile_rows, .tile_width = width, .block_width = all, .splits = splits};
+    const ProjectionPlan plan{.kernel = kernel,
+                              .tile_rows = tile_rows,
+                              .tile_width = width,
+                              .block_width = all,
+                              .splits = splits,
+                              .cut = problem.cut};
     if (const double charged = waves * cost(plan, ceil_div(all, width), ceil_div(k_tiles, splits)); charged < best.cost)
       best = {plan, charged};
   }
@@ -69,7 +77,7 @@ ProjectionPlan plan_batched(const Problem& problem) {
 }
 
 // In cycles. Too few warpgroups cannot keep a multiprocessor busy.
-CostedPlan plan_quantized_batched(const Problem& problem, int most_rows = 128) {
+CostedPlan plan_quantized_batched(const Problem& problem) {
   const auto cost = [&](const ProjectionPlan& plan, int passes, int k_tiles) {
     constexpr double kExpanding = 400, kFewestTiles = 2.5, kSumsInACycle = 3, kBatchOfSplits = 1500;
     const double tiles = std::max<double>(ceil_div(plan.tile_width, 2 * kTilePairs), kFewestTiles);
@@ -78,38 +86,32 @@ CostedPlan plan_quantized_batched(const Problem& problem, int most_rows = 128) {
                            ceil_div(plan.splits, 4) * kBatchOfSplits;
     return multiplying + (plan.splits > 1 ? summing : 0);
   };
-  return plan_one_wave(problem, Kernel::quantized_batched, short_tile_rows(problem, most_rows), cost);
+  return plan_one_wave(problem, Kernel::quantized_batched, short_tile_rows(problem, problem.has_parts() ? 64 : 128),
+                       cost);
 }
 
 // In cycles. A narrower tile is no quicker.
-CostedPlan plan_int4_large(const Problem& problem) {
+CostedPlan plan_quantized_large(const Problem& problem) {
   const auto cost = [&](const ProjectionPlan& plan, int passes, int k_tiles) {
-    constexpr double kMultiplying = 4096, kStoring = 4096, kSumsInACycle = 3;
-    const double summing = plan.splits > 1 ? plan.block_width * plan.tile_rows / kSumsInACycle : 0;
-    return passes * (k_tiles * kMultiplying + kStoring) + summing;
+    constexpr double kMultiplyingARow = 16, kStoringARow = 16, kSumsInACycle = 3;
+    const double summing = plan.splits > 1 ? plan.block_width / kSumsInACycle : 0;
+    return plan.tile_rows * (passes * (k_tiles * kMultiplyingARow + kStoringARow) + summing);
   };
-  return plan_one_wave(problem, Kernel::int4_large, kInt4LargeRows, cost);
+  return plan_one_wave(problem, Kernel::quantized_large, quantized_large_rows(problem.has_parts()), cost);
 }
 
-bool suits_int4_large(const Problem& problem) {
-  return problem.weights.format == WeightFormat::int4 && problem.rows > kInt4LargeRows / 2;
-}
-
-// In cycles.
-CostedPlan plan_narrow(const Problem& problem) {
-  const auto cost = [&](const ProjectionPlan& plan, int /*passes*/, int k_tiles) {
-    constexpr double kForAWeightRow = 20, kForAnInputRow = 5;
-    return k_tiles * (kForAWeightRow * plan.tile_width + kForAnInputRow * plan.tile_rows);
-  };
-  const CostedPlan best = plan_one_wave(problem, Kernel::narrow, short_tile_rows(problem, 64), cost);
-  return best.plan.block_width <= 2 * kTilePairs ? best : CostedPlan{};
-}
-
-// Where K is not split, smaller tiles are the only way to fill the card with a matrix of few outputs.
-ProjectionPlan plan_quantized_unsplit(const Problem& problem) {
-  const std::array plans{plan_quantized_batched(problem), plan_quantized_batched(problem, 64), plan_narrow(problem),
-                         suits_int4_large(problem) ? plan_int4_large(problem) : CostedPlan{}};
-  return std::ranges::min_element(plans, {}, &CostedPlan::cost)->plan;
+// One chain of MMAs through all of K would take longer than reading so few bytes, unless the matrix is as wide as a
+// gate's. Cuts cost a long prompt about an eighth.
+ProjectionPlan plan_with_cuts(Problem problem) {
+  constexpr int kMostSkinnyColumns = 32768;  // Its shared memory holds a strip's scales.
+  const bool gated = problem.kind == EpilogueKind::gated;
+  problem.cut = round_up(ceil_div(problem.weights.columns, gated ? 1 : kMaxParts), kTileK);
+  problem.may_split = problem.kind != EpilogueKind::float32;
+  if (!gated && problem.rows <= kMostSkinnyRows && problem.weights.columns <= kMostSkinnyColumns)
+    return {.kernel = Kernel::cut_skinny, .rotates = true, .cut = problem.cut};
+  const CostedPlan batched = plan_quantized_batched(problem);
+  const CostedPlan large = problem.rows > batched.plan.tile_rows ? plan_quantized_large(problem) : CostedPlan{};
+  return large.cost < batched.cost ? large.plan : batched.plan;
 }
 
 bool suits_quantized_batched(const WeightShape& weights) {
@@ -182,7 +184,7 @@ ProjectionPlan plan_projection(const WeightShape& weights, int rows, EpilogueKin
   constexpr ProjectionPlan kBlas{.kernel = Kernel::blas};
   const Problem problem{.weights = weights, .rows = rows, .kind = kind, .multiprocessors = card.multiprocessors};
   const bool dense = weights.format == WeightFormat::dense;
-  if (rows <= (dense && !card.wgmma ? 16 : 8))
+  if (rows <= (dense && !card.wgmma ? 16 : kMostSkinnyRows))
     return {.kernel = Kernel::skinny, .tile_rows = power_of_two_from(rows), .rotates = true};
   if (weights.format == WeightFormat::fp8 && weights.has_row_scales() && card.fp8_mma) {
     // To the kernels' loads and MMAs, two FP8 columns are like one of 16 bits.
@@ -192,7 +194,7 @@ ProjectionPlan plan_projection(const WeightShape& weights, int rows, EpilogueKin
     plan.quantizes_input = true;
     return plan;
   }
-  if (card.wgmma && suits_int4_large(problem)) return plan_int4_large(problem).plan;
+  if (card.wgmma && weights.format == WeightFormat::int4 && rows > 128) return plan_quantized_large(problem).plan;
   if (!dense) {
     if (card.wgmma)
       return rows <= kMostUnexpandedRows && suits_quantized_batched(weights) ? plan_quantized_batched(problem).plan
@@ -205,8 +207,8 @@ ProjectionPlan plan_projection(const WeightShape& weights, int rows, EpilogueKin
   return beats_blas(problem, large) ? large : kBlas;
 }
 
-// Hopper's kernels all add a row's columns in one chain of steps of 16, whatever their tiles, as long as K is not
-// split. Any other matrix keeps to one kernel.
+// Hopper's kernels all add a row's columns in one chain of steps of 16, whatever their tiles, as long as K is
+// split only at cuts. Any other matrix keeps to one kernel.
 ProjectionPlan plan_invariant_projection(const WeightShape& weights, int rows, EpilogueKind kind, const Card& card) {
   const Problem problem{
       .weights = weights, .rows = rows, .kind = kind, .multiprocessors = card.multiprocessors, .may_split = false};
@@ -217,15 +219,21 @@ ProjectionPlan plan_invariant_projection(const WeightShape& weights, int rows, E
     const ProjectionPlan batched = plan_batched(problem);
     return rows <= 64 || batched.block_width <= kWidestBatched ? batched : plan_large(problem);
   }
-  if (card.wgmma && weights.format == WeightFormat::fp8 && suits_quantized_batched(weights) &&
-      rows > kMostUnexpandedRows && 2 * weights.rows * weights.row_bytes() <= kDequantizedBytes) {
-    ProjectionPlan plan = plan_large(problem);
-    plan.expands_weights = true;
-    return plan;
-  }
-  if (card.wgmma && suits_quantized_batched(weights)) return plan_quantized_unsplit(problem);
+  if (card.wgmma && suits_quantized_batched(weights)) return plan_with_cuts(problem);
   if (weights.format == WeightFormat::int4) return plan_int4_tiled(problem);
   return {.kernel = Kernel::skinny, .tile_rows = dense ? 16 : 8};
+}
+
+ProjectionPlan plan_invariant_router(const WeightShape& weights, int rows, const Card& card) {
+  if (!card.wgmma || weights.format != WeightFormat::dense)
+    return plan_invariant_projection(weights, rows, EpilogueKind::float32, card);
+  const int splits = std::min(ceil_div(weights.columns, kTileK), kRouterSplits);
+  ProjectionPlan plan = plan_batched({.weights = weights,
+                                      .rows = rows,
+                                      .kind = EpilogueKind::float32,
+                                      .multiprocessors = std::max(card.multiprocessors / splits, 1)});
+  plan.splits = splits;
+  return plan;
 }
 
 }  // namespace yoke::cuda

@@ -47,21 +47,37 @@ constexpr bool has_producer_warp(int large_width) { return large_width <= 160; }
 // is what limits their speed. It needs a producer warp.
 inline constexpr int kLargeCluster = 2;
 constexpr int large_cluster(int width) { return has_producer_warp(width) ? kLargeCluster : 1; }
-// Of the large int4 kernel.
-inline constexpr int kInt4LargeRows = 256, kInt4LargeTiles = 2;
+// Of the large quantized kernel. Where K has several parts, half of its registers hold their total.
+inline constexpr int kQuantizedLargeTiles = 2;
+constexpr int quantized_large_rows(bool has_parts) { return has_parts ? 128 : 256; }
 // Of the tiled int4 kernel.
 inline constexpr int kTiledWidth = 128, kTiledColumns = 128, kTiledResidentBlocks = 2;
 
+// Cuts divide K into up to this many parts, each of whole K tiles.
+inline constexpr int kMaxParts = 8;
+inline constexpr int kRouterSplits = 4;
+
 struct ProjectionPlan {
-  enum class Kernel : std::uint8_t { skinny, narrow, batched, large, quantized_batched, int4_large, int4_tiled, blas };
+  enum class Kernel : std::uint8_t {
+    skinny,
+    cut_skinny,
+    batched,
+    large,
+    quantized_batched,
+    quantized_large,
+    int4_tiled,
+    blas
+  };
   Kernel kernel;
   int tile_rows = 0;             // Input rows that a block takes at a time.
   int tile_width = 0;            // Weight rows that it takes at a time.
   int block_width = 0;           // Weight rows that a batched block takes in all.
   int splits = 1;                // Blocks that share K. If several, they leave partial sums and apply no epilogue.
   bool quantizes_input = false;  // To FP8, for FP8 MMAs.
-  bool expands_weights = false;  // To 16 bits and all at once, for the large kernel.
   bool rotates = false;          // Whether the kernel can apply RoPE.
+  // If not 0, each part of this many columns is summed alone, and the parts are added to the bias in order. There is
+  // one split, or one for each part. The codes lie as lane_order.cuh has it.
+  int cut = 0;
 
   // Whether the kernel itself can apply the epilogue.
   [[nodiscard]] constexpr bool fuses(EpilogueKind kind) const {
@@ -74,5 +90,7 @@ ProjectionPlan plan_projection(const WeightShape& weights, int rows, EpilogueKin
 
 // Gives a row the same bits whatever `rows` is.
 ProjectionPlan plan_invariant_projection(const WeightShape& weights, int rows, EpilogueKind kind, const Card& card);
+// The same for a router, whose reader adds up the splits. It may have up to kRouterSplits, however many the rows.
+ProjectionPlan plan_invariant_router(const WeightShape& weights, int rows, const Card& card);
 
 }  // namespace yoke::cuda

@@ -60,16 +60,18 @@ struct Projection {
   Rows input;
   Epilogue epilogue;
   const float* input_scales = nullptr;  // [input.count], where the input is FP8; its stride then counts pairs.
+
+  [[nodiscard]] bool has_parts() const { return plan.cut > 0 && plan.cut < weights.columns; }
 };
 
 // `before` is the norm that the input still awaits. `after`, with a plain epilogue, is the one that the output begins.
 void project_skinny(const Launch& launch, const Projection& projection, const DeferredNorm& before,
                     const DeferredNorm& after);
-void project_narrow(const Launch& launch, const Projection& projection);
+void project_cut_skinny(const Launch& launch, const Projection& projection);
 void project_batched(const Launch& launch, const Projection& projection);
 void project_large(const Launch& launch, const Projection& projection);
 void project_quantized_batched(const Launch& launch, const Projection& projection);
-void project_int4_large(const Launch& launch, const Projection& projection);
+void project_quantized_large(const Launch& launch, const Projection& projection);
 void project_int4_tiled(const Launch& launch, const Projection& projection);
 
 // The plain epilogue or, with an activation, the gated one, for `width` columns of output.

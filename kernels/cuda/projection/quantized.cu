@@ -20,6 +20,23 @@ __global__ void interleave_kernel(std::uint32_t* codes, std::size_t words) {
   codes[index] = interleaved;
 }
 
+// A thread takes a span.
+template <int kBits>
+__global__ void lane_order_kernel(Run<unsigned, 16>* spans, std::size_t count) {
+  constexpr int kWordCodes = 32 / kBits, kLaneCodes = 4 * kWordCodes;
+  const std::size_t index = static_cast<std::size_t>(blockIdx.x) * kThreads + threadIdx.x;
+  if (index >= count) return;
+  const auto shift = [](int place) { return kBits == 4 ? interleaved_shift(place % 8) : place % 4 * 8; };
+  const Run<unsigned, 16> from = spans[index];
+  Run<unsigned, 16> to{};
+#pragma unroll
+  for (int place = 0; place < 4 * kLaneCodes; ++place) {
+    const int column = place % kLaneCodes / 2 * 8 + place / kLaneCodes * 2 + place % 2;
+    to.at[place / kWordCodes] |= (from.at[column / kWordCodes] >> shift(column) & ((1U << kBits) - 1)) << shift(place);
+  }
+  spans[index] = to;
+}
+
 template <class T, WeightFormat kFormat>
 __global__ void dequantize_kernel(Weights weights, uint4* dense) {
   release_next_and_wait();
@@ -79,6 +96,13 @@ __global__ void gather_columns_kernel(Rows input, const std::int32_t* source, Ro
 
 void interleave_codes(const Launch& launch, std::uint32_t* codes, std::size_t words) {
   interleave_kernel<<<ceil_div<std::size_t>(words, kThreads), kThreads, 0, launch.stream>>>(codes, words);
+}
+
+void put_in_lane_order(const Launch& launch, const Weights& weights) {
+  auto* spans = static_cast<Run<unsigned, 16>*>(const_cast<void*>(weights.values));
+  const std::size_t count = weights.rows * weights.row_bytes() / sizeof(*spans);
+  const auto kernel = weights.format == WeightFormat::fp8 ? lane_order_kernel<8> : lane_order_kernel<4>;
+  kernel<<<ceil_div<std::size_t>(count, kThreads), kThreads, 0, launch.stream>>>(spans, count);
 }
 
 std::uint32_t group_word(DType dtype, float scale, int zero) {

@@ -13,6 +13,8 @@ inline constexpr std::size_t kInt4SlackBytes = 512;
 
 // In place, from codes in column order.
 void interleave_codes(const Launch& launch, std::uint32_t* codes, std::size_t words);
+// In place, for the kernels with cuts. No others can read it then.
+void put_in_lane_order(const Launch& launch, const Weights& weights);
 // Host code: the word of one group.
 std::uint32_t group_word(DType dtype, float scale, int zero);
 

@@ -1,6 +1,6 @@
 // The projection of up to a few hundred rows by int4 or block-scaled FP8 weights, on Hopper. Its cost is the
 // instructions that expand the codes, so each of four warpgroups keeps one tile, and a stage holds a whole K tile. The
-// last warp also fills the stages.
+// last warp fills the stages. Where the registers allow, that is one more, which does nothing else.
 #include "kernels/cuda/projection/quantized_batched.cuh"
 
 #if !YOKE_WGMMA
@@ -72,26 +72,17 @@ struct Producer {
 };
 
 // Calls midway() once the first products are under way.
-template <class T, int kRows, int kRun, int kGroupRuns, class Midway>
-__device__ __forceinline__ void multiply_k_tile(const uint4* low_row, const uint4* high_row,
-                                                const Groups<kRun, kGroupRuns>& groups, SharedTile<kRows> inputs,
-                                                float4 (&sums)[kRows / 8], Midway midway) {
+template <class T, int kRows, int kRun, int kGroupRuns, bool kLaneOrder, class Midway>
+__device__ __forceinline__ void multiply_k_tile(TileCodes<T, kRun, kGroupRuns, kLaneOrder> codes,
+                                                SharedTile<kRows> inputs, float4 (&sums)[kRows / 8], Midway midway) {
   // Runs that are expanded while the tensor cores work on those before.
   constexpr int kSteps = kRun / 16, kBatch = (kRows * 32 > 64 * kRun ? 2 : 4) / kSteps;
-  const int swizzle = threadIdx.x % 32 / 4;
   const std::uint64_t first_input = inputs.operand(0, 0);
-  unsigned low_group = 0, high_group = 0;
 #pragma unroll
   for (int first = 0; first < kRuns; first += kBatch) {
     uint4 operands[kSteps * kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int run = first + i;
-      if (run % kGroupRuns == 0)
-        low_group = groups.word(run / kGroupRuns, 0), high_group = groups.word(run / kGroupRuns, 1);
-      expand_run<T, kRun>(low_row[run ^ swizzle], high_row[run ^ swizzle], low_group, high_group,
-                          operands + kSteps * i);
-    }
+    for (int i = 0; i < kBatch; ++i) codes.expand(first + i, operands + kSteps * i);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kSteps * kBatch; ++i)
@@ -106,67 +97,81 @@ __device__ __forceinline__ void multiply_k_tile(const uint4* low_row, const uint
 #endif
 
 // Where it can, it leaves registers for the short kernel after it to start in.
-template <class T, int kRows, int kRun, int kGroupRuns>
-__global__ void __maxnreg__(kRun == 16 && kRows <= 64 ? 96 : 128)
+constexpr int registers_for(int rows, int run, Order order) {
+  return (order == Order::columns ? run == 16 && rows <= 64 : rows <= 32) ? 96 : 128;
+}
+
+template <class T, int kRows, int kRun, int kGroupRuns, Order kOrder>
+__global__ void __maxnreg__(registers_for(kRows, kRun, kOrder))
     quantized_kernel(const __grid_constant__ BatchedWork work) {
 #if YOKE_WGMMA
-  extern __shared__ __align__(1024) uint4 memory[];
-  auto& shared = *reinterpret_cast<Shared<kRows, kRun>*>(memory);
+  constexpr bool kLaneOrder = kOrder != Order::columns;
+  auto& shared = dynamic_shared<Shared<kRows, kRun>>();
   if (threadIdx.x == 0) {
     prefetch_tensor_map(work.input_map);
     shared.ring.initialize(kWarps);
     fence_async_proxy();
   }
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), own_pair = threadIdx.x / 4;
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const uint2 offsets = own_code_offsets<kLaneOrder>(work);
   const int begin = work.first_k_tile(blockIdx.y), end = work.first_k_tile(blockIdx.y + 1);
   GroupLookahead<kRun, kGroupRuns> lookahead(work, begin, end);
   __syncthreads();
   Producer<kRows, kRun> producer{work, shared, begin, end};
-  if (warp == kWarps - 1) producer.start();
+  const bool produces = warp == blockDim.x / 32 - 1;
+  if (produces) producer.start();
   wait_for_previous_kernel();
   release_next_kernel();
+  if (warp == kWarps) {
+    while (producer.has_more()) producer.refill();
+    return;
+  }
 
   unsigned turn = 0;
 #pragma unroll 1
   for (int pass = work.first_pair(); pass < work.end_pair(); pass += work.pass_pairs) {
     const int pairs = work.pairs_from(pass);
-    float4 sums[kRows / 8] = {};
-    pin(sums);
+    PassSums<T, kRows, kOrder == Order::lanes_in_parts> total(work, pass, begin);
 #pragma unroll 1
     for (int k_tile = begin; k_tile < end; ++k_tile, ++turn) {
       const auto groups = lookahead.take(pass, k_tile);
       // By the middle of a K tile, the others have most likely left the one before.
       const auto refill = [&] {
-        if (warp == kWarps - 1 && turn > 0) producer.refill();
+        if (produces && turn > 0) producer.refill();
       };
       auto& stage = shared.stages[turn % shared.kStages];
+      total.begin_tile(k_tile);
       shared.ring.wait(turn);
       if (warp / 4 * kTilePairs < pairs) {
-        multiply_k_tile<T>(stage.codes[own_pair], stage.codes[work.pass_pairs + own_pair], groups,
-                           SharedTile<kRows>{stage.inputs}, sums, refill);
+        multiply_k_tile(TileCodes<T, kRun, kGroupRuns, kLaneOrder>{stage.codes, offsets, groups},
+                        SharedTile<kRows>{stage.inputs}, total.sums, refill);
       } else {
         refill();
       }
       shared.ring.release(turn);
     }
-    pin(sums);
+    total.finish();
     // A strip that does not exist was multiplied too, out of whatever its memory held.
-    if (8 * warp < pairs) store_strip<T>(work.output, pass + 8 * warp, sums);
+    if (8 * warp < pairs) store_strip<T>(work.output, pass + 8 * warp, total.sums);
   }
 #endif
 }
 
 template <class T, int kRows>
 BatchedKernel kernel_of(const Projection& projection) {
-  const int pairs = projection.plan.tile_width / 2;
-  if (projection.weights.format == WeightFormat::fp8)
-    return {quantized_kernel<T, kRows, 16, 4>, kWarps * 32, sizeof(Shared<kRows, 16>), 1, pairs, 2};
-  return {projection.weights.group_shift >= 7 ? quantized_kernel<T, kRows, 32, 4> : quantized_kernel<T, kRows, 32, 1>,
-          kWarps * 32,
-          sizeof(Shared<kRows, 32>),
-          1,
-          pairs,
-          4};
+  return with_order(projection, [&]<Order kAsked>(std::integral_constant<Order, kAsked>) {
+    // No plan has parts at this height, as two sets of sums would not fit.
+    constexpr Order kOrder = kRows > 64 && kAsked == Order::lanes_in_parts ? Order::lanes : kAsked;
+    constexpr bool kHasProducerWarp = kOrder != Order::columns && kRows <= 32;
+    return with_code_runs(projection.weights, [&]<int kRun, int kGroupRuns>(CodeRuns<kRun, kGroupRuns>) {
+      return BatchedKernel{.function = quantized_kernel<T, kRows, kRun, kGroupRuns, kOrder>,
+                           .threads = (kWarps + (kHasProducerWarp ? 1 : 0)) * 32,
+                           .shared_bytes = sizeof(Shared<kRows, kRun>),
+                           .k_tile_panels = 1,
+                           .copy_pairs = projection.plan.tile_width / 2,
+                           .copy_input_panels = kRuns * kRun / kPanel};
+    });
+  });
 }
 
 }  // namespace

@@ -30,6 +30,10 @@ __device__ std::array<Run<float, kWidth>, kRuns> sum_splits(const Splits& splits
       for (int i = 0; i < kWidth; ++i) sums[j % kRuns].at[i] += counts * static_cast<float>(parts[j].at[i]);
     }
   }
+  if (kSeveral && splits.rounded) {
+#pragma unroll
+    for (int i = 0; i < kRuns * kWidth; ++i) sums[i / kWidth].at[i % kWidth] = T(sums[i / kWidth].at[i % kWidth]);
+  }
   return sums;
 }
 

@@ -111,6 +111,12 @@ void Collectives::join(Rows own, std::span<const int> edges, Rows whole) {
   }
 }
 
+bool Collectives::try_join_and_normalize(const Splits& own, std::span<const int> edges, const NormArgs& args) {
+  if (!peers_checked_ || !can_join_and_normalize(peer_memory_->peers(), edges, args)) return false;
+  peer_join_and_normalize(stream_.launch(), peer_memory_->peers(), own, edges, args);
+  return true;
+}
+
 Communicator& Collectives::tensor_communicator() {
   cudaStreamCaptureStatus capture{};
   check(cudaStreamIsCapturing(stream_.handle(), &capture), "asking whether a capture runs");

@@ -26,6 +26,8 @@ class Collectives {
   void all_gather(void* all, std::size_t bytes) { all_gather(all, bytes, path_for(bytes * tensor_.group().size())); }
   // As join.h has it. It needs always_add_in_rank_order().
   void join(Rows own, std::span<const int> edges, Rows whole);
+  // add_and_normalize() of the joined update, if one kernel can do both. All ranks get the same answer.
+  bool try_join_and_normalize(const Splits& own, std::span<const int> edges, const NormArgs& args);
   // For floats that are the same on all of a stage's tensor ranks. Each sends one slice.
   void send_to_next_stage(const void* data, std::size_t bytes);
   void receive_from_previous_stage(void* data, std::size_t bytes);

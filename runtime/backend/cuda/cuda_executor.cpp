@@ -28,7 +28,7 @@ class Loader final : public WeightLoader {
   const Matrix& load_matrix(std::vector<MatrixSource> parts) override {
     DeviceMatrix& matrix = work_.matrices.emplace_back();
     fill_matrix(matrix, std::move(parts), stream_, pool_);
-    work_.projector.admit(matrix);
+    matrices_.push_back(&matrix);
     return matrix;
   }
 
@@ -38,12 +38,17 @@ class Loader final : public WeightLoader {
     return experts;
   }
 
-  void finish() { pool_.finish(); }
+  void finish() {
+    pool_.finish();
+    for (const DeviceMatrix* matrix : matrices_) work_.projector.admit(*matrix);
+    stream_.drain();
+  }
 
  private:
   Stream& stream_;
   Workspace& work_;
   UploadPool pool_;
+  std::vector<const DeviceMatrix*> matrices_;
 };
 
 class CudaExecutor final : public Executor {

@@ -7,7 +7,7 @@ ExpertMixer::ExpertMixer(const DeviceParts& parts, Projector& projector, Joiner*
     : stream_(parts.stream),
       collectives_(parts.collectives),
       is_only_rank_(parts.tensor_ranks.size() == 1),
-      most_streamed_(is_invariant(shape) ? 0 : kMaxStreamedTokens),
+      invariant_(is_invariant(shape)),
       projector_(projector),
       joiner_(joiner),
       shape_(shape.experts),
@@ -34,7 +34,7 @@ void ExpertMixer::mix(const ExpertLayer& layer, ProjectionInput input, const Row
   const Rows beside = update.slice(update.count, update.count);
   norm.update = update.data;
   if (joiner_ != nullptr) {
-    joiner_->project(on_device(*shared.down), layer.shared_gated, beside);
+    joiner_->join_update(joiner_->project(on_device(*shared.down), layer.shared_gated), beside);
   } else {
     projector_.project(on_device(*shared.down), {layer.shared_gated}, beside, false);
   }
@@ -99,21 +99,32 @@ bool ExpertMixer::run_routed(const ExpertLayer& layer, ProjectionInput input, co
                   .gated = {gated_.get(), assignments, padded_width(shape_.ffn)},
                   .outputs = {outputs_.get(), assignments, share.stride},
                   .update = share,
-                  .experts_read = static_cast<decltype(ExpertArgs::experts_read)>(experts_read_.get())};
-  if (tokens <= most_streamed_) {
-    stream_experts(stream_.launch(), args, input.norm, deferred);
-    return deferred.squares != nullptr;
+                  .experts_read = static_cast<decltype(ExpertArgs::experts_read)>(experts_read_.get()),
+                  .invariant = invariant_};
+  const auto join_channels = [&] {
+    if (joiner_ != nullptr) args.gated = joiner_->join_expert_channels(args.gated);
+  };
+  bool normalizes = deferred.squares != nullptr;
+  if (tokens <= kMaxStreamedTokens && (!invariant_ || stream_.features().wgmma)) {
+    stream_gate_up(stream_.launch(), args, input.norm);
+    join_channels();
+    stream_down(stream_.launch(), args, deferred);
+  } else {
+    const int tile_tokens = expert_tile_tokens(tokens, shape_.per_token, shape_.count, stream_.features().wgmma);
+    route(stream_.launch(), args);
+    project_grouped(stream_.launch(), args, tile_tokens, true);
+    join_channels();
+    project_grouped(stream_.launch(), args, tile_tokens, false);
+    normalizes = is_only_rank_ && norm.is_plain() && layer.shared.down == nullptr;
+    combine_experts(stream_.launch(), args, norm, normalizes);
   }
-
-  const int tile_tokens = expert_tile_tokens(tokens, shape_.per_token, shape_.count, stream_.features().wgmma);
-  route(stream_.launch(), args);
-  project_grouped(stream_.launch(), args, tile_tokens, true);
-  if (joiner_ != nullptr) args.gated = joiner_->join_expert_channels(args.gated);
-  project_grouped(stream_.launch(), args, tile_tokens, false);
-  const bool normalizes = is_only_rank_ && norm.is_plain() && layer.shared.down == nullptr;
-  combine_experts(stream_.launch(), args, norm, normalizes);
-  if (joiner_ != nullptr) joiner_->join_update(update);
-  return normalizes;
+  if (joiner_ == nullptr) return normalizes;
+  if (layer.shared.down == nullptr) {
+    joiner_->join_and_normalize({share, 1}, norm);
+    return true;
+  }
+  joiner_->join_update({share, 1}, update);
+  return false;
 }
 
 std::uint64_t ExpertMixer::experts_read() const {

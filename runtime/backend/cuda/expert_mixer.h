@@ -32,7 +32,7 @@ class ExpertMixer {
   Stream& stream_;
   Collectives& collectives_;
   bool is_only_rank_;
-  int most_streamed_;  // Tokens. The streamed kernels add in another order than the grouped ones.
+  bool invariant_;
   Projector& projector_;
   Joiner* joiner_;  // Null without joins.
   ExpertShape shape_;

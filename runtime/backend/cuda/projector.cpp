@@ -38,14 +38,18 @@ Projector::Projector(const Device& device, Stream& stream, const LocalShape& sha
       invariant_(is_invariant(shape)),
       max_rows_(shape.limits.rows),
       projected_(stream.allocate_zeroed(bytes.projected)),
-      partial_sums_(allocate_device(kPartialSumBytes)),
-      input_scales_(allocate_device(sizeof(float) * max_rows_)),
-      blas_(std::async(std::launch::async, start_blas, std::cref(device), shape.dtype)) {}
+      partial_sums_(allocate_device(bytes.partial_sums)),
+      input_scales_(allocate_device(sizeof(float) * max_rows_)) {
+  if (!invariant_) blas_ = std::async(std::launch::async, start_blas, std::cref(device), shape.dtype);
+}
 
 void Projector::admit(const DeviceMatrix& matrix) {
   for (const WeightBlock& block : matrix.blocks) {
-    if (block.weights.format != WeightFormat::dense && !dequantized_) dequantized_ = allocate_device(kDequantizedBytes);
-    const std::size_t bytes = block.input_of_column != nullptr ? 2 : block.weights.format == WeightFormat::fp8 ? 1 : 0;
+    if (plan(block, 1, EpilogueKind::plain).cut > 0) put_in_lane_order(stream_.launch(), block.weights);
+    // Invariant plans neither expand weights beforehand nor quantize inputs.
+    const WeightFormat format = invariant_ ? WeightFormat::dense : block.weights.format;
+    if (format != WeightFormat::dense && !dequantized_) dequantized_ = allocate_device(kDequantizedBytes);
+    const std::size_t bytes = block.input_of_column != nullptr ? 2 : format == WeightFormat::fp8 ? 1 : 0;
     if (bytes * block.weights.columns <= prepared_row_bytes_) continue;
     prepared_row_bytes_ = bytes * block.weights.columns;
     prepared_ = allocate_device(max_rows_ * prepared_row_bytes_);
@@ -78,15 +82,14 @@ Splits Projector::start(const ProjectionPlan& plan, const WeightBlock& block, co
     projection.input_scales = scales;
   }
   if (plan.kernel == Kernel::skinny) project_in_slabs(projection, input.norm, after);
-  if (plan.kernel == Kernel::narrow) project_narrow(stream_.launch(), projection);
+  if (plan.kernel == Kernel::cut_skinny) project_cut_skinny(stream_.launch(), projection);
   if (plan.kernel == Kernel::batched) project_batched(stream_.launch(), projection);
-  if (plan.kernel == Kernel::large && !plan.expands_weights) project_large(stream_.launch(), projection);
-  if (plan.expands_weights) project_expanded(projection);
+  if (plan.kernel == Kernel::large) project_large(stream_.launch(), projection);
   if (plan.kernel == Kernel::quantized_batched) project_quantized_batched(stream_.launch(), projection);
-  if (plan.kernel == Kernel::int4_large) project_int4_large(stream_.launch(), projection);
+  if (plan.kernel == Kernel::quantized_large) project_quantized_large(stream_.launch(), projection);
   if (plan.kernel == Kernel::int4_tiled) project_int4_tiled(stream_.launch(), projection);
   if (plan.kernel == Kernel::blas) project_with_blas(projection);
-  return {projection.epilogue.output, plan.splits};
+  return {projection.epilogue.output, plan.splits, invariant_};
 }
 
 // Only an invariant plan has more rows than the skinny kernel takes at once.
@@ -100,18 +103,9 @@ void Projector::project_in_slabs(Projection projection, const DeferredNorm& befo
     if (invariant_) launch.multiprocessors = kEndlessMultiprocessors;
     input.count = std::min(left, slab);
     project_skinny(launch, projection, before, after);
-    input = from_column(input, slab * input.stride, false);
+    input = input.slice(slab, 0);
     output = from_column(output, slab * output.stride, projection.epilogue.kind == EpilogueKind::float32);
   }
-}
-
-void Projector::project_expanded(Projection projection) {
-  dequantize(stream_.launch(), projection.weights, dequantized_.get());
-  projection.weights.format = WeightFormat::dense;
-  projection.weights.values = dequantized_.get();
-  Launch launch = stream_.launch();
-  launch.overlap = false;  // Or it would fetch its first weights before they exist.
-  project_large(launch, projection);
 }
 
 void Projector::project_with_blas(const Projection& projection) {
@@ -142,8 +136,9 @@ Splits Projector::project(const DeviceMatrix& matrix, const ProjectionInput& inp
 
 Splits Projector::project_sums(WeightBlock block, const ProjectionInput& input, Rows output) {
   block.weights.bias = nullptr;
-  return start(plan(block, output.count, EpilogueKind::plain), block, input,
-               {.kind = EpilogueKind::float32, .output = output});
+  return start(invariant_ ? plan_invariant_router(block.weights, output.count, card_)
+                          : plan(block, output.count, EpilogueKind::plain),
+               block, input, {.kind = EpilogueKind::float32, .output = output});
 }
 
 void Projector::project_into_norm(const DeviceMatrix& matrix, Rows input, const DeferredNorm& norm, Rows normed) {

@@ -18,10 +18,13 @@ class Projector {
  public:
   Projector(const Device& device, Stream& stream, const LocalShape& shape, const BufferBytes& bytes);
 
-  // Takes the scratch that this matrix will need.
+  // Takes the scratch that this matrix will need, and reorders its codes if its plans have cuts. Call it once, after
+  // the upload, and drain the stream before the first use.
   void admit(const DeviceMatrix& matrix);
-  // cuBLASLt starts in the background.
-  void await_blas() const { blas_.wait(); }
+  // cuBLASLt starts in the background, unless the plans are invariant and so never name it.
+  void await_blas() const {
+    if (blas_.valid()) blas_.wait();
+  }
 
   // The result is `output`, or partial sums that last until the next call.
   Splits project(const DeviceMatrix& matrix, const ProjectionInput& input, Rows output, bool may_split);
@@ -31,7 +34,8 @@ class Projector {
   void project_gated(const DeviceMatrix& matrix, const ProjectionInput& input, Activation activation, Rows output);
   void project_float32(const DeviceMatrix& matrix, const ProjectionInput& input, Rows output);
 
-  // Without the bias, and always in float32: in `output`, or as partial sums that last until the next call.
+  // For a router. Without the bias, and always in float32: in `output`, or as partial sums that last until the next
+  // call.
   Splits project_sums(WeightBlock block, const ProjectionInput& input, Rows output);
 
   // Room for an update or for any projection but the head. The fused projections above may overwrite it.
@@ -42,7 +46,6 @@ class Projector {
   Splits start(const ProjectionPlan& plan, const WeightBlock& block, const ProjectionInput& input,
                const Epilogue& epilogue, const DeferredNorm& after = {});
   void project_in_slabs(Projection projection, const DeferredNorm& before, const DeferredNorm& after);
-  void project_expanded(Projection projection);
   void project_with_blas(const Projection& projection);
 
   Stream& stream_;

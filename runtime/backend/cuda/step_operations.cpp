@@ -106,14 +106,14 @@ class StepOperations final : public Operations {
     }
     const Rows output{work_.projector.scratch(), input.rows, args.normed.stride};
     if (work_.joiner) {
-      work_.joiner->project(matrix, rows_of(input), output);
       args.update = output.data;
-      add_and_normalize(stream_.launch(), args);
+      work_.joiner->join_and_normalize(work_.joiner->project(matrix, rows_of(input)), args);
       return result;
     }
     const Splits update = work_.projector.project(matrix, {rows_of(input)}, output, ranks_.size() == 1);
     args.update = update.first.data;
     args.splits = update.count;
+    args.rounded_splits = update.rounded;
     collectives_.reduce_and_normalize(args);
     return result;
   }
@@ -197,7 +197,7 @@ Workspace::Workspace(const DeviceParts& parts, const LocalShape& shape)
       bytes(shape, parts.tensor_ranks.size()),
       steps(parts.stream, shape),
       projector(parts.device, parts.stream, shape, bytes),
-      joiner(shape.joins ? std::make_unique<Joiner>(parts.collectives, projector, *shape.joins, bytes) : nullptr),
+      joiner(shape.joins ? std::make_unique<Joiner>(parts, projector, *shape.joins, bytes) : nullptr),
       attender(parts.stream, projector, shape, shape.heads),
       delta_mixer(parts.stream, projector, shape, bytes),
       mixer(parts, projector, joiner.get(), shape, bytes),

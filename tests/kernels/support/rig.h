@@ -13,7 +13,7 @@
 namespace yoke::testing {
 
 // Around each edge where a back end is likely to change kernels. The first comes twice, to replay its graph.
-inline constexpr int kRowCounts[] = {1, 1, 2, 7, 8, 9, 16, 17, 33, 64, 65, 130, 256, 300};
+inline constexpr int kRowCounts[] = {1, 1, 2, 4, 7, 8, 9, 16, 17, 33, 64, 65, 130, 256, 300};
 inline constexpr int kMaxRows = 300;
 inline constexpr int kLongPrompt = 2100;
 inline constexpr int kMaxSequences = 72;

@@ -20,7 +20,7 @@ TEST_CASE("a projection's kernel follows its format, its rows and the card") {
   CHECK(kernel(dense, 16, kA100) == Kernel::skinny);
   CHECK(kernel(dense, 17, kA100) == Kernel::blas);
   CHECK(kernel(int4, 128, kH200) == Kernel::quantized_batched);
-  CHECK(kernel(int4, 129, kH200) == Kernel::int4_large);
+  CHECK(kernel(int4, 129, kH200) == Kernel::quantized_large);
   CHECK(kernel(int4, 64, kA100) == Kernel::int4_tiled);
   CHECK(kernel(int4, 129, kA100) == Kernel::blas);
 }
@@ -38,14 +38,15 @@ TEST_CASE("every plan fits its card and its scratch") {
         CHECK(kind != EpilogueKind::float32);
         CHECK(sizeof(float) * plan.splits * rows * padded_width(outputs) <= kPartialSumBytes);
       }
-      const bool is_int4_large = plan.kernel == Kernel::int4_large;
-      const bool one_wave = plan.kernel == Kernel::batched || plan.kernel == Kernel::quantized_batched || is_int4_large;
+      const bool is_quantized_large = plan.kernel == Kernel::quantized_large;
+      const bool one_wave =
+          plan.kernel == Kernel::batched || plan.kernel == Kernel::quantized_batched || is_quantized_large;
       if (one_wave || plan.kernel == Kernel::large) CHECK(card.wgmma);
       if (!one_wave) continue;
-      CHECK(plan.tile_width <= 2 * (is_int4_large ? kInt4LargeTiles : kMaxTiles) * kTilePairs);
-      const int cluster = is_int4_large ? kLargeCluster : 1, row_tiles = ceil_div(rows, plan.tile_rows);
+      CHECK(plan.tile_width <= 2 * (is_quantized_large ? kQuantizedLargeTiles : kMaxTiles) * kTilePairs);
+      const int cluster = is_quantized_large ? kLargeCluster : 1, row_tiles = ceil_div(rows, plan.tile_rows);
       const int blocks = row_tiles * plan.splits * round_up(ceil_div(outputs, plan.block_width), cluster);
-      CHECK(blocks <= std::max(card.multiprocessors, is_int4_large ? row_tiles * cluster : 0));
+      CHECK(blocks <= std::max(card.multiprocessors, is_quantized_large ? row_tiles * cluster : 0));
     }
   }
 }
@@ -61,19 +62,36 @@ TEST_CASE("an invariant plan keeps one order of adding at any count of rows and 
   };
   // One kernel stands for all that add in its order.
   const auto order_of = [](const ProjectionPlan& plan) {
-    if (plan.kernel == Kernel::large) return plan.expands_weights ? Kernel::quantized_batched : Kernel::batched;
-    return plan.kernel == Kernel::narrow || plan.kernel == Kernel::int4_large ? Kernel::quantized_batched : plan.kernel;
+    if (plan.cut > 0) return Kernel::quantized_batched;
+    return plan.kernel == Kernel::large ? Kernel::batched : plan.kernel;
   };
   const ProjectionPlan first = plan_for(4096, 1);
   for (const int outputs : {16, 1024, 4096, 28672}) {
     for (const int rows : {1, 9, 33, 64, 65, 128, 300, 513, 8192}) {
       const ProjectionPlan plan = plan_for(outputs, rows);
       CHECK(order_of(plan) == order_of(first));
-      CHECK((plan.kernel != Kernel::blas && plan.splits == 1 && !plan.quantizes_input && !plan.rotates));
+      CHECK(plan.cut == first.cut);
+      CHECK((plan.kernel != Kernel::blas && !plan.quantizes_input &&
+             plan.rotates == (plan.kernel == Kernel::cut_skinny)));
       if (plan.kernel == Kernel::skinny) CHECK(plan.tile_rows == first.tile_rows);
-      if (plan.kernel == Kernel::narrow) CHECK(plan.block_width <= 2 * kTilePairs);
-      if (plan.expands_weights) CHECK(std::size_t{2} * outputs * 14336 <= kDequantizedBytes);
+      if (plan.cut > 0) {
+        CHECK((plan.kernel == Kernel::cut_skinny || plan.kernel == Kernel::quantized_batched ||
+               plan.kernel == Kernel::quantized_large));
+        CHECK((plan.cut % kTileK == 0 && plan.cut * kMaxParts >= 14336));
+      }
+      if (plan.splits > 1) {
+        CHECK((kind == EpilogueKind::plain && plan.cut * plan.splits == 14336));
+        CHECK(sizeof(float) * plan.splits * rows * padded_width(outputs) <= kPartialSumBytes);
+      }
     }
+  }
+}
+
+TEST_CASE("an invariant router keeps its kernel and its splits at any count of rows") {
+  for (const int rows : {1, 9, 64, 65, 513, 65536}) {
+    const ProjectionPlan plan = plan_invariant_router({WeightFormat::dense, 128, 2048}, rows, kH200);
+    CHECK((plan.kernel == Kernel::batched && plan.splits == kRouterSplits));
+    CHECK(plan_invariant_router({WeightFormat::int4, 128, 2048, 7}, rows, kH200).splits == 1);
   }
 }
 
