@@ -126,8 +126,8 @@ class Block {
           if (lane == 0) shared_.released[at.stage].arrive();
         }
         if (has_sums) *stored = sums;
-        stored += work_.parts * kStripPairs * work_.row_pairs(),
-            groups += 2 * kStripPairs * work_.weights.group_count();
+        stored += work_.parts * kStripPairs * work_.row_pairs();
+        groups += 2 * kStripPairs * work_.weights.group_count();
       }
     }
   }
@@ -203,7 +203,7 @@ class Block {
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
       const std::byte* first = codes + (own ^ span % 2 * 64) + span / 2 * kStripPairs * 128;
-      low[span] = *reinterpret_cast<const uint4*>(first),
+      low[span] = *reinterpret_cast<const uint4*>(first);
       high[span] = *reinterpret_cast<const uint4*>(first + kTileBytes / 2);
     }
 #pragma unroll
@@ -266,8 +266,7 @@ CUtensorMap map_of_pairs(const Weights& weights, int pair_distance, int tile_pan
 
 template <class T, int kRun, int kGroupRuns>
 void start_cut_skinny(const Launch& launch, const Projection& projection) {
-  // Two blocks must not fit a multiprocessor, or those that start early would crowd some. Attention should fit beside
-  // one.
+  // Attention should fit beside a block, but not a second block: those that start early would crowd together.
   constexpr int kLeastBytes = 114 << 10, kWantedBytes = 120 << 10, kMostBytes = 227 << 10, kFewestStages = 3;
   const auto& [plan, weights, input, epilogue, input_scales] = projection;
   const int panels = kTileK / (8 * kRun), strips = weights.rows / 2 / kStripPairs;

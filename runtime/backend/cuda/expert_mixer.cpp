@@ -75,7 +75,7 @@ bool ExpertMixer::run_routed(const ExpertLayer& layer, ProjectionInput input, co
   }
   const WeightBlock& router = on_device(*routing.router).blocks.at(0);
   const Splits logits =
-      projector_.project_sums(router, router_input, {logits_.get(), tokens, padded_width(shape_.count)});
+      projector_.project_router(router, router_input, {logits_.get(), tokens, padded_width(shape_.count)});
   const Rows share = joiner_ != nullptr ? joiner_->own_update(tokens) : update;
   ExpertArgs args{.router = {.logits = logits,
                              .bias = router.weights.bias,

@@ -134,11 +134,11 @@ Splits Projector::project(const DeviceMatrix& matrix, const ProjectionInput& inp
   return {output, 1};
 }
 
-Splits Projector::project_sums(WeightBlock block, const ProjectionInput& input, Rows output) {
+Splits Projector::project_router(WeightBlock block, const ProjectionInput& input, Rows output) {
   block.weights.bias = nullptr;
-  return start(invariant_ ? plan_invariant_router(block.weights, output.count, card_)
-                          : plan(block, output.count, EpilogueKind::plain),
-               block, input, {.kind = EpilogueKind::float32, .output = output});
+  const ProjectionPlan planned = invariant_ ? plan_invariant_router(block.weights, output.count, card_)
+                                            : plan(block, output.count, EpilogueKind::plain);
+  return start(planned, block, input, {.kind = EpilogueKind::float32, .output = output});
 }
 
 void Projector::project_into_norm(const DeviceMatrix& matrix, Rows input, const DeferredNorm& norm, Rows normed) {

@@ -34,9 +34,8 @@ class Projector {
   void project_gated(const DeviceMatrix& matrix, const ProjectionInput& input, Activation activation, Rows output);
   void project_float32(const DeviceMatrix& matrix, const ProjectionInput& input, Rows output);
 
-  // For a router. Without the bias, and always in float32: in `output`, or as partial sums that last until the next
-  // call.
-  Splits project_sums(WeightBlock block, const ProjectionInput& input, Rows output);
+  // Without the bias, and always in float32: in `output`, or as partial sums that last until the next call.
+  Splits project_router(WeightBlock block, const ProjectionInput& input, Rows output);
 
   // Room for an update or for any projection but the head. The fused projections above may overwrite it.
   [[nodiscard]] void* scratch() const { return projected_.get(); }
