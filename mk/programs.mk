@@ -38,7 +38,8 @@ endif
 # Ranks compare the linker's build id before they start.
 LINK = mkdir -p $(@D) && $(CXX) $(YOKE_CXXFLAGS) $(LDFLAGS) -Wl,--as-needed,--build-id -o $@ $(filter %.o %.a,$^) \
   $(CUDA_LIBS) $(PACKAGE_LIBS) $(LDLIBS)
-ARCHIVE = mkdir -p $(@D) && rm -f $@ && $(AR) rcsT $@ $(filter %.o,$^)
+# In a thin archive that is named by an absolute path, ar leaves relative members where no linker finds them.
+ARCHIVE = mkdir -p $(@D) && rm -f $@ && $(AR) rcsT $@ $(if $(filter /%,$@),$(abspath $(filter %.o,$^)),$(filter %.o,$^))
 CORE := $(BUILD)/obj/core.a
 FRONT_ENDS := $(BUILD)/obj/front_ends.a
 LAUNCHER := $(BUILD)/obj/launcher.a
