@@ -26,6 +26,12 @@ void HardExit::leave_signals_alone() {
   after_signal_.reset();
 }
 
+void HardExit::settle(Seconds delay, int status) {
+  const std::lock_guard lock(mutex_);
+  deadline_ = {delay, status, ""};
+  settled_ = true;
+}
+
 void HardExit::count_down(const std::stop_token& dismissal) {
   constexpr std::chrono::milliseconds kTick{100};
   const auto tick = [&](Deadline& deadline, int status) {
@@ -36,7 +42,8 @@ void HardExit::count_down(const std::stop_token& dismissal) {
   std::unique_lock lock(mutex_);
   while (!wake_.wait_for(lock, dismissal, kTick, [&] { return dismissal.stop_requested(); })) {
     if (deadline_) tick(*deadline_, deadline_->status);
-    if (after_signal_ && count_stop_signals() > earlier_signals_) tick(*after_signal_, 128 + caught_stop_signal());
+    if (after_signal_ && !settled_ && count_stop_signals() > earlier_signals_)
+      tick(*after_signal_, 128 + caught_stop_signal());
   }
 }
 

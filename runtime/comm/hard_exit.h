@@ -19,6 +19,8 @@ class HardExit {
   // now on a stop signal ends the process. Rank 0 logs `error`, or else rank 1.
   void end_on_signal(int rank, const std::string& error);
   void leave_signals_alone();
+  // For a failure that has been reported: a silent deadline, which no signal cuts short from now on.
+  void settle(Seconds delay, int status);
 
  private:
   struct Deadline {
@@ -34,6 +36,7 @@ class HardExit {
   std::optional<Deadline> deadline_;
   std::optional<Deadline> after_signal_;
   int earlier_signals_ = 0;
+  bool settled_ = false;
   std::jthread thread_{[this](const std::stop_token& dismissal) { count_down(dismissal); }};
 };
 

@@ -296,8 +296,7 @@ void Watchdog::adopt(const Verdict& verdict, bool speak) {
   const std::lock_guard lock(mutex_);
   if (failed_) return;
   if (hard_exit_ != nullptr) {
-    hard_exit_->arm(kExitAfterVerdict, verdict.status, "");
-    hard_exit_->leave_signals_alone();
+    hard_exit_->settle(kExitAfterVerdict, verdict.status);
     if (!peers_.empty()) kill_self_after(2 * kExitAfterVerdict);
     if (speak) log::error("{}", verdict.message);
   }
