@@ -59,8 +59,8 @@ inline void start_batched(const Launch& launch, const BatchedKernel& kernel, con
   const int row_tiles = ceil_div(input.count, plan.tile_rows);
   const int tile_rows = round_up(ceil_div(input.count, row_tiles), kernel.cluster > 1 ? 8 * kernel.cluster : 1);
   const int copy_input_panels = tile_rows == plan.tile_rows ? kernel.copy_input_panels : 1;
-  // The last panel of an int4 row may run on into the next row, or the slack, and meets inputs of zero.
   const int k_tile_columns = kernel.k_tile_panels * 128 * 8 / bits_of(weights.format);
+  // The last panel of an int4 row may run on into the next row, or the slack, and meets inputs of zero.
   BatchedWork work{
       .weight_map = make_tensor_map(
           weights.values,

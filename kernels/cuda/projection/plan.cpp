@@ -221,7 +221,7 @@ ProjectionPlan plan_invariant_projection(const WeightShape& weights, int rows, E
   }
   if (card.wgmma && suits_quantized_batched(weights)) return plan_with_cuts(problem);
   if (weights.format == WeightFormat::int4) return plan_int4_tiled(problem);
-  return {.kernel = Kernel::skinny, .tile_rows = dense ? 16 : 8};
+  return {.kernel = Kernel::skinny, .tile_rows = dense ? 16 : kMostSkinnyRows};
 }
 
 ProjectionPlan plan_invariant_router(const WeightShape& weights, int rows, const Card& card) {

@@ -138,12 +138,9 @@ void project_quantized_large(const Launch& launch, const Projection& projection)
   with_element(launch.dtype, [&]<class T>(T) {
     with_order(projection, [&]<Order kOrder>(std::integral_constant<Order, kOrder>) {
       with_code_runs(projection.weights, [&]<int kRun, int kGroupRuns>(CodeRuns<kRun, kGroupRuns>) {
-        // No plan brings FP8 here in column order.
+        constexpr int kPlannedRun = kOrder == Order::columns ? 32 : kRun;  // No plan brings FP8 in column order.
         start_batched(launch,
-                      {.function = quantized_large_kernel < T,
-                       kOrder == Order::columns ? 32 : kRun,
-                       kGroupRuns,
-                       kOrder >,
+                      {.function = quantized_large_kernel<T, kPlannedRun, kGroupRuns, kOrder>,
                        .threads = kThreads,
                        .shared_bytes = sizeof(Shared<kOrder == Order::lanes_in_parts>),
                        .k_tile_panels = 1,
