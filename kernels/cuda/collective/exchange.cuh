@@ -45,15 +45,26 @@ class Exchange {
   __device__ Parts receive(int message, int vector, uint4 own) {
     Parts parts;
     for (uint4& part : parts.of) part = own;
-    await(message, vector, [&](auto body) { for_each_other([&](int from) { body(from, parts.of[from]); }); });
+    await(message, [&](auto body) { for_each_other([&](int from) { body(from, vector, parts.of[from]); }); });
     return parts;
   }
 
   // For a vector that only one other rank sends.
   __device__ uint4 receive_from(int from, int message, int vector) {
     uint4 part{};
-    await(message, vector, [&](auto body) { body(from, part); });
+    await(message, [&](auto body) { body(from, vector, part); });
     return part;
+  }
+
+  // The same for a lane's vectors of a stretch: every 32nd from `first`, before `end`.
+  template <int kCount>
+  __device__ void receive_from(int from, int message, int first, int end, uint4 (&parts)[kCount]) {
+    await(message, [&](auto body) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (first + 32 * i < end) body(from, first + 32 * i, parts[i]);
+      }
+    });
   }
 
   template <class T>
@@ -82,20 +93,20 @@ class Exchange {
   static constexpr unsigned kTicks = 1U << 16;
   static constexpr unsigned kPollsPerCheck = 1024;
 
-  // for_each_part(body) calls body(sender, where its part goes).
+  // for_each_part(body) calls body(sender, vector, where it goes).
   template <class ForEachPart>
-  __device__ void await(int message, int vector, ForEachPart for_each_part) {
+  __device__ void await(int message, ForEachPart for_each_part) {
     std::uint64_t deadline = 0;
     for (unsigned polls = 1; !silenced_; ++polls) {
-      for_each_part([&](int from, uint4& part) { part = load(slot(peers_.rank, message, from, vector)); });
+      for_each_part([&](int from, int vector, uint4& part) { part = load(slot(peers_.rank, message, from, vector)); });
       int missing = -1;
-      for_each_part([&](int from, uint4 part) {
+      for_each_part([&](int from, int, uint4 part) {
         if (max(max(part.x, part.y), max(part.z, part.w)) == kEmpty) missing = from;
       });
       if (missing < 0) break;
       if (polls % kPollsPerCheck == 0) silenced_ = gives_up(missing, deadline);
     }
-    for_each_part([&](int from, uint4) {
+    for_each_part([&](int from, int vector, uint4) {
       store(slot(peers_.rank, message, from, vector), {kEmpty, kEmpty, kEmpty, kEmpty});
     });
   }

@@ -14,16 +14,15 @@ using Elements = Run<std::uint16_t, 8>;
 // Zeros from column `width` on.
 __device__ uint4 read_vector(Rows from, int width, int row, int vector) {
   const int left = width - 8 * vector;
-  if (left <= 0) return {};
-  auto elements = row_of<Elements>(from, row)[vector];
-#pragma unroll
-  for (int i = 1; i < 8; ++i) elements.at[i] = i < left ? elements.at[i] : 0;
-  return bits_as<uint4>(elements);
+  const uint4 words = left > 0 ? row_of<uint4>(from, row)[vector] : uint4{};
+  const auto mask = [&](int first) { return left > first + 1 ? ~0U : left > first ? 0xffffU : 0; };
+  return {words.x & mask(0), words.y & mask(2), words.z & mask(4), words.w & mask(6)};
 }
 
 __device__ void write_vector(const Columns& to, int row, int vector, uint4 values) {
   std::uint16_t* first = row_of<std::uint16_t>(to.rows, row) + to.first + 8 * vector;
   const int left = to.count - 8 * vector;
+  if (left <= 0) return;
   if (left >= 8 && to.first % 8 == 0) {
     *reinterpret_cast<uint4*>(first) = values;
     return;
@@ -47,25 +46,47 @@ struct Join {
   int row_vectors;
 };
 
+// A warp takes a stretch of a row at a time. Few blocks may wait, so each needs many loads in flight.
+constexpr int kLaneVectors = 4, kStretchVectors = 32 * kLaneVectors;
+
 __global__ void __launch_bounds__(kMaxExchangeThreads)
     join_kernel(const __grid_constant__ Peers peers, const __grid_constant__ Join join, int part_vectors) {
   if (!peers.share_a_gpu) release_next_kernel();
-  wait_for_previous_kernel();
-  Exchange exchange(peers, part_vectors);
-  const auto place = [&](int rank, int i, uint4 values) {
-    write_vector(joined_columns(join.whole, join.edges, peers.size, rank), i / join.row_vectors, i % join.row_vectors,
-                 values);
+  const unsigned row_stretches = ceil_div(join.row_vectors, kStretchVectors), others = peers.size - 1;
+  const unsigned first_turn = threadIdx.x / 32 * gridDim.x + blockIdx.x, warps = blockDim.x / 32 * gridDim.x;
+  // Its row, and this lane's first vector there.
+  const auto start_of = [&](unsigned stretch) {
+    return make_int2(stretch / row_stretches, stretch % row_stretches * kStretchVectors + threadIdx.x % 32);
+  };
+  uint4 values[kLaneVectors];
+  const auto place = [&](int rank, int row, int first) {
+    const Columns to = joined_columns(join.whole, join.edges, peers.size, rank);
+#pragma unroll
+    for (int i = 0; i < kLaneVectors; ++i) write_vector(to, row, first + 32 * i, values[i]);
   };
   const int width = join.edges[peers.rank + 1] - join.edges[peers.rank];
-  for_each_vector(part_vectors, [&](int i) {
-    const uint4 own = read_vector(join.own, width, i / join.row_vectors, i % join.row_vectors);
-    exchange.send_to_all(0, i, own);
-    place(peers.rank, i, own);
-  });
-  for_each_vector(part_vectors, [&](int i) {
-    const Parts parts = exchange.receive(0, i, {});
-    exchange.for_each_other([&](int from) { place(from, i, parts.of[from]); });
-  });
+  wait_for_previous_kernel();
+  Exchange exchange(peers, part_vectors);
+  for (unsigned turn = first_turn; turn < join.whole.count * row_stretches; turn += warps) {
+    const auto [row, first] = start_of(turn);
+#pragma unroll
+    for (int i = 0; i < kLaneVectors; ++i) values[i] = read_vector(join.own, width, row, first + 32 * i);
+    for (int to = 0; to < peers.size; ++to) {
+#pragma unroll
+      for (int i = 0; i < kLaneVectors; ++i) {
+        if (to != peers.rank && first + 32 * i < join.row_vectors)
+          exchange.send(to, 0, row * join.row_vectors + first + 32 * i, values[i]);
+      }
+    }
+    place(peers.rank, row, first);
+  }
+  __syncwarp();  // Or some lanes could wait for a rank that waits for the others.
+  for (unsigned turn = first_turn; turn < others * join.whole.count * row_stretches; turn += warps) {
+    const auto [row, first] = start_of(turn / others);
+    const int other = turn % others, from = other + (other >= peers.rank ? 1 : 0);
+    exchange.receive_from(from, 0, row * join.row_vectors + first, (row + 1) * join.row_vectors, values);
+    place(from, row, first);
+  }
   exchange.close();
 }
 

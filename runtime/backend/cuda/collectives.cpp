@@ -92,8 +92,9 @@ void Collectives::join(Rows own, std::span<const int> edges, Rows whole) {
   const int ranks = tensor_.group().size();
   const int rank = tensor_.group().rank();
   const int stride = 8 * part_vectors(whole, edges);
-  const std::size_t room = peers_checked_ ? kMaxPeerBytes : kGatheredBytes;
-  // The widest row, of logits, may be a few bytes over. An inbox has room for twice as much.
+  // Messages that stay in L2 cross the inboxes about twice as fast.
+  const std::size_t room = peers_checked_ ? kMaxPeerBytes / 4 : kGatheredBytes;
+  // The widest row, of logits, may be over. An inbox has room for it.
   const int most_rows = std::max(static_cast<int>(room / 2 / stride / ranks), 1);
   for (int first = 0; first < whole.count; first += most_rows) {
     const int count = std::min(most_rows, whole.count - first);
