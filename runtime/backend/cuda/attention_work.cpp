@@ -53,9 +53,9 @@ AttentionShape::AttentionShape(const LocalShape& shape, const HeadLayout& heads,
 DecodeShape decode_shape(const AttentionShape& shape, int sequences) {
   if (shape.decodes == Decodes::grouped) return {};
   if (shape.decodes == Decodes::streams) {
-    // Whole contexts have nothing to merge, and two thirds of a wave of them keeps the memory busy.
+    // Whole contexts have nothing to merge, and about half a wave of them keeps the memory busy.
     const int wave = kResidentStreamBlocks * shape.multiprocessors / decode_blocks_per_part(shape.heads);
-    const int wanted = std::max(7 * wave / 10, 1);
+    const int wanted = std::max(std::clamp(sequences, 4 * wave / 9, 7 * wave / 10), 1);
     return {.wanted_parts = wanted, .max_parts = sequences + (kInvariantStreams - 1) * std::min(sequences, wanted)};
   }
   const auto parts_in_a_wave = [&](int warps) {
