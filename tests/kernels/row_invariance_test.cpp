@@ -202,6 +202,8 @@ TEST_CASE("long and wide projections give a row the same bits in any batch", "[i
   int failures = 0;
   for (const Storage storage : kFormats)
     failures += check_feed_forward({256, 14336, storage}) + check_feed_forward({4096, 1024, storage, true});
+  // On a slice of a card, a block with cuts takes several rounds of strips past several chunks of inputs.
+  for (const Storage storage : {Storage{128}, Storage::fp8(128)}) failures += check_feed_forward({1024, 4992, storage});
   CHECK(failures == 0);
 }
 

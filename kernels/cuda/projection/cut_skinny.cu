@@ -1,6 +1,6 @@
 // The projection of a few rows by a matrix with cuts, on Hopper. A block fills a multiprocessor and takes some strips
-// of 8 pairs. Each warp multiplies one part of their columns, and one more streams the codes, from before the previous
-// kernel ends. A stage has one K tile of each part of a strip.
+// of 8 pairs. A team of warps takes one strip in each round, with a warp for each part of K. Every warp streams its own
+// codes through a ring of K tiles, from before the previous kernel ends.
 #include <algorithm>
 
 #include "kernels/cuda/projection/epilogue.cuh"
@@ -14,15 +14,13 @@
 namespace yoke::cuda {
 namespace {
 
-constexpr int kStripPairs = 8, kMaxStages = 8, kThreads = 32 * (kMaxParts + 1);
-// A warp takes every strip past a chunk of its inputs. A spare vector in each row of that spreads the banks.
-constexpr int kChunk = 2 * kTileK, kChunkRowVectors = kChunk / 8 + 1;
+constexpr int kMaxWarps = 16, kMaxSlots = 4;
+// The scales of a strip's 16 rows in one group. A spare pair spreads the banks.
+constexpr int kGroupPairs = kStripPairs + 1;
 
-template <class T>
 struct alignas(1024) Shared {
-  Barrier filled[kMaxStages], released[kMaxStages];
-  PairTarget<T> first_targets[32 * kMaxParts];
-  // The stages follow, and then what Work::*_at say.
+  Barrier landed[kMaxWarps][kMaxSlots];
+  // The warps' rings follow, and then what Work::*_at say.
 };
 
 struct Work {
@@ -30,113 +28,97 @@ struct Work {
   Weights weights;
   Rows input;
   Epilogue epilogue;
-  int cut, parts;
-  int strips;  // Of a block, at most.
-  int stages;
-  // In bytes from the first stage.
-  int inputs_at;  // [one or two chunks, parts, input rows, kChunkRowVectors]
+  int cut, parts, teams;
+  int slots;        // Of a ring.
+  int early_slots;  // The others are first filled once the inputs have landed.
+  int chunk;        // The inputs of each part are staged this many columns at a time.
+  // In bytes from the first ring.
+  int inputs_at;  // [one or two chunks, parts, input rows, chunk_row_vectors()]
   int sums_at;    // [strips, parts, 8 pairs, input rows / 2] of an MMA's results
-  int groups_at;  // [strips, 16 weight rows, groups]
+  int groups_at;  // [strips, groups, kGroupPairs]
 
   [[nodiscard]] constexpr int row_pairs() const { return (input.count + 1) / 2; }
+  [[nodiscard]] constexpr int chunk_row_vectors() const { return chunk / 8 + 1; }  // The spare spreads the banks.
+  [[nodiscard]] constexpr int staged_vectors() const { return input.count * chunk_row_vectors(); }
   __device__ int first_strip(unsigned block) const { return weights.rows / (2U * kStripPairs) * block / gridDim.x; }
 };
 
+// [2 rows of a pair, panels, 8 pairs, 128 bytes]
+constexpr int tile_panels(int run) { return kTileK / (8 * run); }
+constexpr int tile_bytes(int run) { return 2 * tile_panels(run) * kStripPairs * 128; }
+
 #if YOKE_WGMMA
 
-template <class T, int kRun, int kGroupRuns>
-class Block {
+// What one warp does. Constructing it starts the loads of weights. A slot has kSlotTiles K tiles: one, or two of int4.
+template <class T, int kRun, int kGroupRuns, int kSlotTiles>
+class Warp {
  public:
-  __device__ explicit Block(const Work& work)
+  __device__ explicit Warp(const Work& work)
       : work_(work),
-        shared_(dynamic_shared<Shared<T>>()),
+        shared_(dynamic_shared<Shared>()),
+        warp_(__shfl_sync(kAllLanes, threadIdx.x / 32, 0)),
+        team_(static_cast<unsigned>(warp_) / work.parts),
+        part_(warp_ - team_ * work.parts),
+        begin_(part_ * work.cut),
+        end_(min(begin_ + work.cut, work.weights.columns)),
         first_pair_(work.first_strip(blockIdx.x) * kStripPairs),
-        strips_(work.first_strip(blockIdx.x + 1) - first_pair_ / kStripPairs) {
-    if (threadIdx.x < work.stages) {
-      shared_.filled[threadIdx.x].initialize(1);
-      shared_.released[threadIdx.x].initialize(work.parts);
-      fence_async_proxy();
-    }
-    __syncthreads();
-  }
-
-  // One lane calls it. A strip's scales come with its first stage.
-  __device__ void stream_codes() {
-    const int distance = work_.epilogue.pair_distance, half_words = kStripPairs * work_.weights.group_count();
-    Cursor at;
-    for (int chunk = 0; chunk < work_.cut; chunk += kChunk) {
-      for (int strip = 0; strip < strips_; ++strip) {
-        const int pair = first_pair_ + strip * kStripPairs, row = rows_of_pair(work_.epilogue, pair).x;
-        for (int column = chunk; column < min(chunk + kChunk, work_.cut); column += kTileK, at.advance(work_.stages)) {
-          if (at.lap == 1 && at.stage == 0) wait_for_previous_kernel();  // So that the bounded wait does not span it.
-          if (at.lap > 0) shared_.released[at.stage].wait(at.lap - 1);
-          Barrier& filled = shared_.filled[at.stage];
-          const int parts = work_.parts - (column + (work_.parts - 1) * work_.cut >= work_.weights.columns ? 1 : 0);
-          filled.arrive_expecting(parts * kTileBytes + (column == 0 ? 2 * half_words * sizeof(unsigned) : 0));
-          for (int half = 0; column == 0 && half < 2; ++half) {
-            bulk_load(region<unsigned>(work_.groups_at) + (2 * strip + half) * half_words,
-                      work_.weights.groups + (row + half * max(distance, kStripPairs)) * work_.weights.group_count(),
-                      half_words * sizeof(unsigned), evict_first(), filled);
-          }
+        strips_(work.first_strip(blockIdx.x + 1) - first_pair_ / kStripPairs),
+        unfetched_strip_(team_),
+        unfetched_column_(begin_) {
+    if (threadIdx.x % 32 < work.slots) shared_.landed[warp_][threadIdx.x % 32].initialize(1);
+    fence_async_proxy();
+    fetch_codes(0);
+    fetch_groups();
 #pragma unroll 1
-          for (int part = 0; part < parts; ++part) {
-            tma_load<true>(tile(at, part), work_.weight_map, distance == 1 ? pair : row,
-                           (part * work_.cut + column) / kPanelColumns, filled);
-          }
-        }
-      }
-    }
+    for (int slot = 1; slot < work.early_slots; ++slot) fetch_codes(slot);
+    if (threadIdx.x < outputs()) first_target_ = target_of(threadIdx.x);
   }
 
-  // All but the last warp call the rest.
-  __device__ void find_first_targets() {
-    if (threadIdx.x < outputs()) shared_.first_targets[threadIdx.x] = target_of(threadIdx.x);
-  }
-
-  __device__ void multiply(int part) {
-    const int lane = threadIdx.x % 32, begin = part * work_.cut, end = min(begin + work_.cut, work_.weights.columns);
+  __device__ void multiply() {
+    const int lane = threadIdx.x % 32;
     // Neighbouring rows of the MMA take pairs whose codes lie in different banks.
     const int pair = lane / 8 + lane / 4 % 2 * 4;
     const unsigned own_codes = kept(pair * 128 + (lane % 4 ^ pair) * 16);
-    const unsigned own_input = kept(min(lane % 8, work_.input.count - 1) * kChunkRowVectors + lane / 8);
-    // A pair's four lanes read two groups of its two rows at a time.
-    const int weight_row = work_.epilogue.pair_distance == 1 ? 2 * pair + lane % 2 : pair + lane % 2 * kStripPairs;
-    const unsigned own_groups = kept(weight_row * work_.weights.group_count());
-    const bool has_sums = lane % 4 < work_.row_pairs();
-    fetch_inputs(part, begin);
+    const unsigned own_input = kept(min(lane % 8, work_.input.count - 1) * work_.chunk_row_vectors() + lane / 8);
+    const bool in_chunks = work_.chunk < work_.cut;
+    int buffer = 0, unused_slot = work_.early_slots;
+    fetch_inputs(begin_, buffer);
     Cursor at;
 #pragma unroll 1
-    for (int chunk = begin; chunk < begin + work_.cut; chunk += kChunk) {
-      cp_async_wait<0>();
-      __syncwarp();
-      if (chunk + kChunk < end) fetch_inputs(part, chunk + kChunk);
-      const int tiles = min(kChunk, begin + work_.cut - chunk) / kTileK;
-      const uint4* inputs = staged_inputs(part, chunk) + own_input;
-      const unsigned* groups = region<unsigned>(work_.groups_at) + own_groups;
-      float4* stored = part_sums(0, part, pair) + lane % 4;
+    for (int first = 0; first < strips_; first += work_.teams) {
+      const int strip = first + team_;
+      const uint2* groups = strip_groups(strip) + pair;
+      float4 sums{};
 #pragma unroll 1
-      for (int strip = 0; strip < strips_; ++strip) {
-        float4 sums = has_sums && chunk > begin ? *stored : float4{};
+      for (int chunk = begin_; chunk < begin_ + work_.cut; chunk += work_.chunk) {
+        if (in_chunks || first == 0) cp_async_wait<0>(), __syncthreads();
 #pragma unroll 1
-        for (int i = 0; i < tiles; ++i, at.advance(work_.stages)) {
-          shared_.filled[at.stage].wait(at.lap);
-          if (chunk + i * kTileK < end)
-            multiply_tile(tile(at, part), own_codes, groups, chunk + i * kTileK, inputs + i * (kTileK / 8), sums);
-          __syncwarp();
-          if (lane == 0) shared_.released[at.stage].arrive();
+        for (; unused_slot < work_.slots; ++unused_slot) fetch_codes(unused_slot);
+        const uint4* inputs = staged_inputs(buffer) + own_input;
+        const bool is_last = chunk + work_.chunk >= begin_ + work_.cut;
+        if (in_chunks && (!is_last || first + work_.teams < strips_))
+          fetch_inputs(is_last ? begin_ : chunk + work_.chunk, buffer ^= 1);
+        const int end = strip < strips_ ? min(chunk + work_.chunk, end_) : 0;
+#pragma unroll 1
+        for (int column = chunk; column < end; column += kSlotColumns, at.advance(work_.slots)) {
+          shared_.landed[warp_][at.stage].wait(at.lap);
+#pragma unroll
+          for (int i = 0; i < kSlotTiles; ++i, inputs += kTileK / 8) {
+            if (i > 0 && column + i * kTileK >= end) break;
+            multiply_tile(tile(at.stage, i), own_codes, groups, column + i * kTileK, inputs, sums);
+          }
+          fetch_codes(at.stage);
         }
-        if (has_sums) *stored = sums;
-        stored += work_.parts * kStripPairs * work_.row_pairs();
-        groups += 2 * kStripPairs * work_.weights.group_count();
       }
+      if (strip < strips_ && lane % 4 < work_.row_pairs()) part_sums(strip, part_, pair)[lane % 4] = sums;
     }
   }
 
-  __device__ void store() {
-    sync_threads<1, 32 * kMaxParts>();
+  __device__ void store() const {
+    __syncthreads();
 #pragma unroll 1
-    for (int output = threadIdx.x; output < outputs(); output += 32 * kMaxParts) {
-      const PairTarget<T> target = output == threadIdx.x ? shared_.first_targets[output] : target_of(output);
+    for (int output = threadIdx.x; output < outputs(); output += blockDim.x) {
+      const PairTarget<T> target = output == threadIdx.x ? first_target_ : target_of(output);
       const int3 place = place_of(output);
       float2 total = target.bias;
 #pragma unroll
@@ -152,22 +134,24 @@ class Block {
   }
 
  private:
-  static constexpr int kPanelColumns = 8 * kRun, kPanels = kTileK / kPanelColumns, kGroupColumns = kRun * kGroupRuns;
-  static constexpr int kTileBytes = 2 * kPanels * kStripPairs * 128;  // [2 rows of a pair, panels, 8 pairs, 128]
+  static constexpr int kTileBytes = tile_bytes(kRun), kGroupColumns = kRun * kGroupRuns,
+                       kSlotColumns = kSlotTiles * kTileK;
 
   template <class Element>
   __device__ Element* region(int at) const {
     return reinterpret_cast<Element*>(reinterpret_cast<std::byte*>(&shared_ + 1) + at);
   }
-  __device__ std::byte* tile(const Cursor& at, int part) const {
-    return region<std::byte>((at.stage * work_.parts + part) * kTileBytes);
+  __device__ std::byte* tile(int slot, int i) const {
+    return region<std::byte>(((warp_ * work_.slots + slot) * kSlotTiles + i) * kTileBytes);
   }
-  __device__ uint4* staged_inputs(int part, int chunk) const {
-    const unsigned buffer = static_cast<unsigned>(chunk - part * work_.cut) / kChunk % 2;
-    return region<uint4>(work_.inputs_at) + (buffer * work_.parts + part) * work_.input.count * kChunkRowVectors;
+  __device__ uint4* staged_inputs(int buffer) const {
+    return region<uint4>(work_.inputs_at) + (buffer * work_.parts + part_) * work_.staged_vectors();
   }
   __device__ float4* part_sums(int strip, int part, int pair) const {
     return region<float4>(work_.sums_at) + ((strip * work_.parts + part) * kStripPairs + pair) * work_.row_pairs();
+  }
+  __device__ uint2* strip_groups(int strip) const {
+    return region<uint2>(work_.groups_at) + strip * work_.weights.group_count() * kGroupPairs;
   }
 
   __device__ int outputs() const { return strips_ * kStripPairs * work_.input.count; }
@@ -182,37 +166,68 @@ class Block {
                                first_pair_ + place.x * kStripPairs + place.y);
   }
 
-  // Past the last column the inputs are zero.
-  __device__ void fetch_inputs(int part, int chunk) const {
-    const int lane = threadIdx.x % 32, left = min(work_.weights.columns, (part + 1) * work_.cut) - chunk - 8 * lane;
-    uint4* to = staged_inputs(part, chunk) + lane;
-    const uint4* from = row_of<uint4>(work_.input, 0) + chunk / 8 + (left > 0 ? lane : 0);
+  // The warp's next K tile, if it has one.
+  __device__ void fetch_codes(int slot) {
+    __syncwarp();
+    if (unfetched_strip_ < strips_ && is_elected()) {
+      const int pair = first_pair_ + unfetched_strip_ * kStripPairs;
+      Barrier& landed = shared_.landed[warp_][slot];
+      const int row = work_.epilogue.pair_distance == 1 ? pair : rows_of_pair(work_.epilogue, pair).x;
+      const int panel = static_cast<unsigned>(unfetched_column_) / (8 * kRun);
+      const bool has_second = kSlotTiles > 1 && unfetched_column_ + kTileK < end_;
+      landed.arrive_expecting(has_second ? 2 * kTileBytes : kTileBytes);
+      tma_load<true>(tile(slot, 0), work_.weight_map, row, panel, landed);
+      if (has_second) tma_load<true>(tile(slot, 1), work_.weight_map, row, panel + 1, landed);
+    }
+    __syncwarp();
+    unfetched_column_ += kSlotColumns;
+    if (unfetched_column_ >= end_) unfetched_column_ = begin_, unfetched_strip_ += work_.teams;
+  }
+
+  // All of the block's, a pair to a warp. They land with the first inputs.
+  __device__ void fetch_groups() const {
+    const int count = work_.weights.group_count();
 #pragma unroll 1
-    for (int row = 0; row < work_.input.count; ++row, from += work_.input.stride / 8, to += kChunkRowVectors) {
-      cp_async(to, from, left > 0);
-      cp_async(to + 32, left > kTileK ? from + 32 : from, left > kTileK);
+    for (unsigned pair = warp_; pair < strips_ * kStripPairs; pair += blockDim.x / 32) {
+      const int2 rows = rows_of_pair(work_.epilogue, first_pair_ + pair);
+      uint2* to = strip_groups(pair / kStripPairs) + pair % kStripPairs;
+#pragma unroll 1
+      for (int group = threadIdx.x % 32; group < count; group += 32) {
+        cp_async_cached(&to[group * kGroupPairs].x, work_.weights.groups + (rows.x * count + group));
+        cp_async_cached(&to[group * kGroupPairs].y, work_.weights.groups + (rows.y * count + group));
+      }
+    }
+  }
+
+  // A part's warps divide its chunk. Past the last column the inputs are zero.
+  __device__ void fetch_inputs(int chunk, int buffer) const {
+#pragma unroll 1
+    for (int vector = 32 * team_ + threadIdx.x % 32; vector < work_.chunk / 8; vector += 32 * work_.teams) {
+      const bool exists = chunk + 8 * vector < end_;
+      uint4* to = staged_inputs(buffer) + vector;
+      const uint4* from = row_of<uint4>(work_.input, 0) + (exists ? chunk / 8 + vector : 0);
+#pragma unroll 1
+      for (int row = 0; row < work_.input.count; ++row, from += work_.input.stride / 8, to += work_.chunk_row_vectors())
+        cp_async(to, from, exists);
     }
     cp_async_commit();
   }
 
-  __device__ void multiply_tile(const std::byte* codes, unsigned own, const unsigned* groups, unsigned first_column,
+  __device__ void multiply_tile(const std::byte* codes, unsigned own, const uint2* groups, unsigned first_column,
                                 const uint4* inputs, float4& sums) const {
-    constexpr int kSpans = 2 * kPanels, kGroups = kTileK / kGroupColumns;
-    uint4 low[kSpans], high[kSpans];
+    constexpr int kSpans = 2 * tile_panels(kRun), kGroups = kTileK / kGroupColumns;
     uint2 scales[kGroups];
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) {
+      const unsigned column = min(first_column + i * kGroupColumns, work_.weights.columns - 1);
+      scales[i] = groups[(column >> work_.weights.group_shift) * kGroupPairs];
+    }
+    uint4 low[kSpans], high[kSpans];
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
       const std::byte* first = codes + (own ^ span % 2 * 64) + span / 2 * kStripPairs * 128;
       low[span] = *reinterpret_cast<const uint4*>(first);
       high[span] = *reinterpret_cast<const uint4*>(first + kTileBytes / 2);
-    }
-#pragma unroll
-    for (int i = 0; i < kGroups; i += 2) {
-      const unsigned column = min(first_column + (i + threadIdx.x % 4 / 2) * kGroupColumns, work_.weights.columns - 1);
-      const auto of_lane = [word = groups[column >> work_.weights.group_shift]](int t) {
-        return __shfl_sync(kAllLanes, word, t, 4);
-      };
-      scales[i] = {of_lane(0), of_lane(1)}, scales[i + 1] = {of_lane(2), of_lane(3)};
     }
 #pragma unroll
     for (int column = 0; column < kTileK; column += 32) {
@@ -230,28 +245,23 @@ class Block {
   }
 
   const Work& work_;
-  Shared<T>& shared_;
-  const int first_pair_, strips_;
+  Shared& shared_;
+  const int warp_, team_, part_, begin_, end_, first_pair_, strips_;
+  int unfetched_strip_, unfetched_column_;
+  PairTarget<T> first_target_;
 };
 
 #endif
 
 // It leaves registers for the norm and for attention.
-template <class T, int kRun, int kGroupRuns>
-__global__ void __maxnreg__(96) cut_skinny_kernel(const __grid_constant__ Work work) {
+template <class T, int kRun, int kGroupRuns, int kSlotTiles>
+__global__ void __maxnreg__(72) cut_skinny_kernel(const __grid_constant__ Work work) {
 #if YOKE_WGMMA
   release_next_kernel();
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  if (threadIdx.x == 0) prefetch_tensor_map(work.weight_map);
-  Block<T, kRun, kGroupRuns> block(work);
-  if (warp == kMaxParts) {
-    if (is_elected()) block.stream_codes();
-    return;
-  }
-  block.find_first_targets();
+  Warp<T, kRun, kGroupRuns, kSlotTiles> warp(work);
   wait_for_previous_kernel();
-  if (warp < work.parts) block.multiply(warp);
-  block.store();
+  warp.multiply();
+  warp.store();
 #endif
 }
 
@@ -264,34 +274,42 @@ CUtensorMap map_of_pairs(const Weights& weights, int pair_distance, int tile_pan
       weights.values, {{pairs, {ceil_div<int>(row_bytes, 128), 128, tile_panels}, {2, pair_distance * row_bytes, 2}}});
 }
 
-template <class T, int kRun, int kGroupRuns>
+template <class T, int kRun, int kGroupRuns, int kSlotTiles>
 void start_cut_skinny(const Launch& launch, const Projection& projection) {
   // Attention should fit beside a block, but not a second block: those that start early would crowd together.
-  constexpr int kLeastBytes = 114 << 10, kWantedBytes = 120 << 10, kMostBytes = 227 << 10, kFewestStages = 3;
+  constexpr int kLeastBytes = 114 << 10, kWantedBytes = 168 << 10, kMostBytes = 227 << 10, kFewestSlots = 2;
+  constexpr int kSlotColumns = kSlotTiles * kTileK, kSlotBytes = kSlotTiles * tile_bytes(kRun);
+  constexpr int kChunkBytes = kSlotBytes > 2048 ? 32 << 10 : 64 << 10;
+  // Expanding int4 takes longer than reading it, and a full ring would only hold up the inputs and the kernel before.
+  constexpr int kEarlySlots = kRun == 32 ? 2 / kSlotTiles : kMaxSlots;
   const auto& [plan, weights, input, epilogue, input_scales] = projection;
-  const int panels = kTileK / (8 * kRun), strips = weights.rows / 2 / kStripPairs;
-  Work work{.weight_map = map_of_pairs(weights, epilogue.pair_distance, panels),
+  const int all_strips = weights.rows / 2 / kStripPairs, parts = ceil_div(weights.columns, plan.cut);
+  Work work{.weight_map = map_of_pairs(weights, epilogue.pair_distance, tile_panels(kRun)),
             .weights = weights,
             .input = input,
             .epilogue = epilogue,
             .cut = plan.cut,
-            .parts = ceil_div(weights.columns, plan.cut)};
-  const int stage_bytes = work.parts * panels * 2 * kStripPairs * 128;
-  const int input_bytes = (plan.cut > kChunk ? 2 : 1) * work.parts * input.count * kChunkRowVectors * sizeof(uint4);
-  const int sum_bytes = work.parts * kStripPairs * work.row_pairs() * sizeof(float4);
-  const int strip_bytes = sum_bytes + 2 * kStripPairs * weights.group_count() * sizeof(unsigned);
-  const int fixed_bytes = sizeof(Shared<T>) + input_bytes;
-  const int most_strips = std::max((kMostBytes - fixed_bytes - kFewestStages * stage_bytes) / strip_bytes, 1);
-  const int blocks = std::min(strips, ceil_div(strips, most_strips * launch.multiprocessors) * launch.multiprocessors);
-  work.strips = ceil_div(strips, blocks);
-  const int taken = fixed_bytes + work.strips * strip_bytes;
-  work.stages = std::min({std::max((kWantedBytes - taken) / stage_bytes, kFewestStages + 1),
-                          (kMostBytes - taken) / stage_bytes, work.strips * plan.cut / kTileK, kMaxStages});
-  work.inputs_at = work.stages * stage_bytes;
-  work.sums_at = work.inputs_at + input_bytes;
-  work.groups_at = work.sums_at + work.strips * sum_bytes;
-  start(launch, cut_skinny_kernel<T, kRun, kGroupRuns>, blocks, kThreads, std::max(taken + work.inputs_at, kLeastBytes),
-        work);
+            .parts = parts,
+            .chunk = std::min(kChunkBytes / (2 * parts * input.count * kSlotColumns) * kSlotColumns, plan.cut)};
+  const int input_bytes = (work.chunk < plan.cut ? 2 : 1) * parts * work.staged_vectors() * sizeof(uint4);
+  const int sum_bytes = parts * kStripPairs * work.row_pairs() * sizeof(float4);
+  const int strip_bytes = sum_bytes + weights.group_count() * kGroupPairs * sizeof(uint2);
+  for (int waves = 1;; ++waves) {
+    const int blocks = std::min(all_strips, waves * launch.multiprocessors), strips = ceil_div(all_strips, blocks);
+    const int rounds = ceil_div(strips, kMaxWarps / parts);
+    work.teams = ceil_div(strips, rounds);
+    const int taken = sizeof(Shared) + input_bytes + strips * strip_bytes, slot_bytes = work.teams * parts * kSlotBytes;
+    const int most_slots = (kMostBytes - taken) / slot_bytes;
+    if (most_slots < kFewestSlots && strips > 1) continue;
+    work.slots = std::min({std::max((kWantedBytes - taken) / slot_bytes, kFewestSlots), most_slots,
+                           rounds * ceil_div(plan.cut, kSlotColumns), kMaxSlots});
+    work.early_slots = std::min(work.slots, kEarlySlots);
+    work.inputs_at = work.slots * slot_bytes;
+    work.sums_at = work.inputs_at + input_bytes;
+    work.groups_at = work.sums_at + strips * sum_bytes;
+    return start(launch, cut_skinny_kernel<T, kRun, kGroupRuns, kSlotTiles>, blocks, 32 * work.teams * parts,
+                 std::max(taken + work.inputs_at, kLeastBytes), work);
+  }
 }
 
 }  // namespace
@@ -299,7 +317,9 @@ void start_cut_skinny(const Launch& launch, const Projection& projection) {
 void project_cut_skinny(const Launch& launch, const Projection& projection) {
   with_element(launch.dtype, [&]<class T>(T) {
     with_code_runs(projection.weights, [&]<int kRun, int kGroupRuns>(CodeRuns<kRun, kGroupRuns>) {
-      start_cut_skinny<T, kRun, kGroupRuns>(launch, projection);
+      // A long chain of int4 takes two tiles at a time, for fewer instructions. Parts need that room for their inputs.
+      (projection.has_parts() ? start_cut_skinny<T, kRun, kGroupRuns, 1>
+                              : start_cut_skinny<T, kRun, kGroupRuns, kRun / 16>)(launch, projection);
     });
   });
 }

@@ -5,6 +5,9 @@
 
 namespace yoke::cuda {
 
+// The weight rows of one MMA.
+inline constexpr int kStripPairs = 8;
+
 __device__ inline int2 rows_of_pair(const Epilogue& epilogue, int pair) {
   const int low = 2 * pair - (pair & epilogue.pair_mask);
   return {low, low + epilogue.pair_distance};

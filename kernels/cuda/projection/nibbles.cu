@@ -9,7 +9,7 @@ namespace yoke::cuda {
 namespace {
 
 constexpr int kRuns = 2, kColumns = 128 * kRuns;  // In a run, each lane has one vector of a row's codes.
-constexpr int kStripPairs = 8, kStripOutputs = 8 * kStripPairs;
+constexpr int kStripOutputs = 8 * kStripPairs;
 constexpr int kMaxWarps = 16;  // Of a multiprocessor.
 
 // Past the last column a lane reads the last codes again, and inputs of zero.

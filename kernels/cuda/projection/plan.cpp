@@ -104,10 +104,11 @@ CostedPlan plan_quantized_large(const Problem& problem) {
 // gate's. Cuts cost a long prompt about an eighth.
 ProjectionPlan plan_with_cuts(Problem problem) {
   constexpr int kMostSkinnyColumns = 32768;  // Its shared memory holds a strip's scales.
-  const bool gated = problem.kind == EpilogueKind::gated;
-  problem.cut = round_up(ceil_div(problem.weights.columns, gated ? 1 : kMaxParts), kTileK);
+  // A split of one K tile would spend more on its partial sums than on its weights.
+  const int parts = problem.weights.columns <= kMaxParts * kTileK ? kMaxParts / 2 : kMaxParts;
+  problem.cut = round_up(ceil_div(problem.weights.columns, problem.kind == EpilogueKind::gated ? 1 : parts), kTileK);
   problem.may_split = problem.kind != EpilogueKind::float32;
-  if (!gated && problem.rows <= kMostSkinnyRows && problem.weights.columns <= kMostSkinnyColumns)
+  if (problem.rows <= kMostSkinnyRows && problem.weights.columns <= kMostSkinnyColumns)
     return {.kernel = Kernel::cut_skinny, .rotates = true, .cut = problem.cut};
   const CostedPlan batched = plan_quantized_batched(problem);
   const CostedPlan large = problem.rows > batched.plan.tile_rows ? plan_quantized_large(problem) : CostedPlan{};
