@@ -64,7 +64,8 @@ def sanitized(*command):
 @pytest.mark.slow
 @pytest.mark.parametrize("tag", ["embed", "dense", "int4", "attention", "sample"])
 def test_compute_sanitizer_finds_nothing_in_the_operations(tag):
-    result = run(sanitized(BUILD / "tests" / "kernels", f"[{tag}]"), env={"YOKE_TEST_BACKEND": "cuda-bfloat16-eager"})
+    command = sanitized(BUILD / "tests" / "kernels", f"[{tag}]")
+    result = run(command, env={"YOKE_TEST_BACKEND": "cuda-bfloat16-eager"}, timeout=900)
     assert "All tests passed" in result.stdout
     assert "ERROR SUMMARY: 0 errors" in result.stdout
 

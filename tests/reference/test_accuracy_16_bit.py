@@ -42,6 +42,7 @@ MIXED = [model for model in EXPERTS | FORMATS if "stacked" not in model and mode
 MESHES = [{"ranks": 2}, {"ranks": 3, "all_reduce": "peer"}, {"ranks": 4}, {"ranks": 4, "stages": 2}]
 EXPERT_AND_FORMAT_JOBS = [
     *(Job(model, dtype="bfloat16", **mesh) for model in WITHOUT_TIES for mesh in ({}, *MESHES)),
+    *(Job(model, 2, dtype="bfloat16", deterministic="ranks") for model in (*WITHOUT_TIES, "fp8-block")),
     *(Job(model, dtype="bfloat16") for model in MIXED),
     *(Job(model, dtype="bfloat16", **MESHES[index % len(MESHES)]) for index, model in enumerate(MIXED)),
     *(
