@@ -19,8 +19,9 @@ __global__ void __maxnreg__(kRegisters) gate_up_kernel(const __grid_constant__ E
   const int strip = blockIdx.x, slot = blockIdx.y, token = blockIdx.z;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), warps = blockDim.x / 32;
   wait_for_previous_kernel();
-  // No sooner: down_kernel reads the router's logits before its own wait.
-  release_next_kernel();
+  // No sooner: down_kernel reads the router's logits before its own wait. A chain's first loads would queue behind
+  // those of the next kernels, so it lets them start later still.
+  if (!Strip::kInvariant) release_next_kernel();
   const int expert = __shfl_sync(kAllLanes, choose_experts<T>(args.router, token, slot + 1).expert, slot);
   if (expert < 0) return;
   Strip stream(args.gate_up, expert, strip, warp, warps);
