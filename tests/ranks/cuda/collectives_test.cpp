@@ -141,7 +141,8 @@ TEST_CASE("all-reduces of every size give the sum, and peer memory that of rank 
   });
 }
 
-// Small enough that, on one card, the kernels which start early leave room for every rank.
+// Small enough that, on one card, the kernels which start early leave room for every rank. Other jobs on that card can
+// still keep a rank off it until a wait expires.
 TEST_CASE("the peer kernels as separate cards run them", "[gpu]") {
   if (!runs_on_gpu() || !gpus_are_peers() || world_size() > cuda::kMaxPeers) return;
   on_gpu_ranks({.all_reduce = AllReduce::nccl}, [&](RankRig& rig) {
@@ -150,6 +151,7 @@ TEST_CASE("the peer kernels as separate cards run them", "[gpu]") {
     REQUIRE(memory.connect().empty());
     check_sums(rig, {{1, 1024}, {40, 128}, {memory.peers().max_blocks + 1, 128}, {2, 256}}, false,
                [&](const cuda::NormArgs& args) { peer_add_and_normalize(rig.stream.launch(), memory.peers(), args); });
+    CHECK_NOTHROW(memory.throw_if_failed());
     memory.disconnect();
   });
 }
