@@ -87,6 +87,17 @@ TEST_CASE("an invariant plan keeps one order of adding at any count of rows and 
   }
 }
 
+TEST_CASE("a short K has fewer parts, and a gate-up matrix has one") {
+  const auto plan_for = [](int columns, EpilogueKind kind) {
+    return plan_invariant_projection({WeightFormat::int4, 4096, columns, 7}, 8, kind, kH200);
+  };
+  CHECK(plan_for(1024, EpilogueKind::plain).cut == 256);
+  CHECK(plan_for(2048, EpilogueKind::plain).cut == 512);
+  CHECK(plan_for(4096, EpilogueKind::plain).cut == 512);
+  CHECK(plan_for(4096, EpilogueKind::gated).cut == 4096);
+  CHECK(plan_for(4096, EpilogueKind::gated).kernel == Kernel::cut_skinny);
+}
+
 TEST_CASE("an invariant router keeps its kernel and its splits at any count of rows") {
   for (const int rows : {1, 9, 64, 65, 513, 65536}) {
     const ProjectionPlan plan = plan_invariant_router({WeightFormat::dense, 128, 2048}, rows, kH200);
