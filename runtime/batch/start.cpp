@@ -232,8 +232,6 @@ void BatchStart::finish(const Engine& engine, int tensor_ranks) {
   }
   output_.start(state_.text());
   if (earlier_) log::info("resuming after {} of {} requests", resumed_.lines, input_lines_);
-  if (earlier_ && earlier_->mode() != Determinism::run)
-    log::info("deterministic is {}, as the job began", name_of(earlier_->mode()));
 }
 
 }  // namespace yoke

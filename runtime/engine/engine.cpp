@@ -116,6 +116,7 @@ Engine::Engine(Job& job, const EngineOptions& options) : parts_(std::make_unique
             model.device_name, model.max_model_len, std::int64_t{model.kv_pages} * kPageTokens,
             std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   if (model.longest_draft > 0) log::info("speculating, with drafts of up to {} tokens", model.longest_draft);
+  if (options.deterministic != Determinism::run) log::info("deterministic is {}", name_of(options.deterministic));
   if (job.leads()) parts_->dispatcher.emplace(job, parts_->model, tokenizer());
   parts_->step_thread = std::thread([parts = parts_.get()] { parts->run_steps(); });
 }

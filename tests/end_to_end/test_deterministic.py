@@ -17,6 +17,12 @@ def job(batch, tmp_path):
     return batch
 
 
+@pytest.mark.parametrize("mode", ["run", "batch", "ranks"])
+def test_the_log_names_a_mode_other_than_the_default(job, mode):
+    said = [line for line in job.run("--deterministic", mode).splitlines() if "deterministic is" in line]
+    assert said == ([] if mode == "run" else [f"yoke: deterministic is {mode}"])
+
+
 def test_a_job_resumes_in_its_mode_on_other_ranks(job):
     job.run("--deterministic", "ranks")
     whole = job.output.read_text()
