@@ -114,7 +114,7 @@ class StripChain {
       const auto words = next;
       next = load_inputs(first + kBatch);
       landed(at.stage).wait(at.lap);
-      release_next_kernel();
+      release_next_kernel();  // Only now: see gate_up_kernel.
       Tile tiles[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) tiles[i].template load<false>(tile(at.stage, i), matrix_.groups);
