@@ -22,7 +22,7 @@ struct Problem {
   bool may_split = kind != EpilogueKind::float32;  // Nothing sums splits into float32.
   int cut = 0;
 
-  [[nodiscard]] bool has_parts() const { return cut > 0 && cut < weights.columns; }
+  [[nodiscard]] bool has_parts() const { return weights.has_parts(cut); }
   // As many as the scratch holds.
   [[nodiscard]] int most_splits() const {
     if (!may_split) return 0;

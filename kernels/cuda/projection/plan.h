@@ -24,6 +24,8 @@ struct WeightShape {
   [[nodiscard]] constexpr bool has_row_scales() const { return group_shift == kWholeRowShift; }
   [[nodiscard]] constexpr int group_count() const { return ((columns - 1) >> group_shift) + 1; }
   [[nodiscard]] constexpr std::size_t row_bytes() const { return std::size_t{1} * columns * bits_of(format) / 8; }
+  // Whether a plan's `cut` leaves more than one part.
+  [[nodiscard]] constexpr bool has_parts(int cut) const { return cut > 0 && cut < columns; }
 };
 
 struct Card {

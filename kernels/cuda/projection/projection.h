@@ -61,7 +61,7 @@ struct Projection {
   Epilogue epilogue;
   const float* input_scales = nullptr;  // [input.count], where the input is FP8; its stride then counts pairs.
 
-  [[nodiscard]] bool has_parts() const { return plan.cut > 0 && plan.cut < weights.columns; }
+  [[nodiscard]] bool has_parts() const { return weights.has_parts(plan.cut); }
 };
 
 // `before` is the norm that the input still awaits. `after`, with a plain epilogue, is the one that the output begins.
