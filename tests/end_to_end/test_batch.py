@@ -10,6 +10,7 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 
 import pytest
@@ -300,22 +301,21 @@ def test_a_context_that_follows_memory_may_change_until_a_record_shows_it(
     assert len(batch.records()) == (2 if resumes else 1)
 
 
+# A child's peak starts at its parent's, so the parent must be small. Polling would miss a peak at the job's end.
+PRINT_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
 def test_memory_does_not_grow_with_the_file(batch):
     def peak_megabytes(lines):
         line = json.dumps({"id": "x" * 40_000, "prompt_token_ids": [1], "max_tokens": 1}) + "\n"
         batch.input.write_text(line * lines)
         env = {"ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=1"}
-        peak = 0
-        with started(batch.command("--overwrite", "--kv-cache-tokens", 4096), env) as process:
-
-            def ended():
-                nonlocal peak
-                with open(f"/proc/{process.pid}/status") as status:
-                    peak = max([peak, *(int(row.split()[1]) for row in status if row.startswith("VmHWM"))])
-                return process.poll() is not None
-
-            wait_until(ended, "the job")
-        assert process.returncode == 0
+        command = batch.command("--overwrite", "--kv-cache-tokens", 4096)
+        peak = int(run([sys.executable, "-c", PRINT_PEAK, *command], env=env).stdout)
         assert batch.size() > len(line) * lines
         batch.input.unlink()
         batch.output.unlink()
