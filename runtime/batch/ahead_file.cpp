@@ -60,13 +60,10 @@ std::vector<bool> AheadFile::load(Progress& progress) {
   return lines;
 }
 
-void AheadFile::add(std::span<const Entry> entries) {
-  if (entries.empty()) return;
+void AheadFile::add(const Entry& entry) {
   if (rewritten_size_ == 0 || size_ > 2 * rewritten_size_ + kSlackBytes) rewrite();
-  std::string bytes;
-  for (const Entry& entry : entries) bytes += encode(entry);
-  if (!file_.write_all(bytes)) fail_to_write();
-  for (const Entry& entry : entries) note(entry, std::exchange(size_, size_ + bytes_of(entry)));
+  if (!file_.write_all(encode(entry))) fail_to_write();
+  note(entry, std::exchange(size_, size_ + bytes_of(entry)));
 }
 
 std::optional<AheadFile::Entry> AheadFile::front() const {

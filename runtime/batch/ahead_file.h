@@ -6,7 +6,6 @@
 #include <deque>
 #include <filesystem>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -36,7 +35,7 @@ class AheadFile {
   // Finds the whole entries that an earlier run of this job left, and says which lines those are, from `first` on.
   // It leaves out errors, whose cause may be gone, and changes nothing on disk.
   std::vector<bool> load(Progress& progress);
-  void add(std::span<const Entry> entries);
+  void add(const Entry& entry);
   // The records of the line whose turn it is, if they are here.
   [[nodiscard]] std::optional<Entry> front() const;
   // Moves on to the next line.

@@ -68,11 +68,8 @@ std::optional<AheadFile::Entry> RecordOrder::take_next() {
 
 void RecordOrder::set_aside() {
   if (!ahead_) return;
-  std::vector<AheadFile::Entry> entries;
-  entries.reserve(held_.size());
-  for (auto& [index, entry] : std::exchange(held_, {})) entries.push_back(std::move(entry));
   held_bytes_ = 0;
-  ahead_->add(entries);
+  for (const auto& [index, entry] : std::exchange(held_, {})) ahead_->add(entry);
   set_aside_at_ = Clock::now();
 }
 
