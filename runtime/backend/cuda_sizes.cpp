@@ -58,6 +58,15 @@ std::size_t expert_gate_bytes(const MatrixShape& shape, DType /*dtype*/) {
   return ExpertLayout::of(shape.format, shape.group_size, 2 * shape.rows, shape.columns).bytes() / 2;
 }
 
+// Scattered int4 columns are gathered, and FP8 weights meet quantized inputs unless the plans are invariant.
+std::size_t input_copy_bytes(const MatrixSource& part, const LocalShape& shape) {
+  const std::size_t rows = shape.limits.rows;
+  const auto* int4 = std::get_if<Int4Source>(&part.values);
+  if (int4 != nullptr && !int4->input_of_column.empty())
+    return rows * size_of(shape.dtype) * padded_width(int4->stored_columns);
+  return part.shape.format == WeightFormat::fp8 && !is_invariant(shape) ? rows * padded_width(part.shape.columns) : 0;
+}
+
 std::size_t executor_bytes(const LocalShape& shape, int tensor_ranks) {
   constexpr std::size_t kSmallBuffers = std::size_t{48} << 20;
   const BufferBytes bytes(shape, tensor_ranks);
@@ -68,8 +77,7 @@ std::size_t executor_bytes(const LocalShape& shape, int tensor_ranks) {
   return bytes.residual + bytes.normed + (shape.gated_queries ? 3 : 2) * heads + bytes.branches + bytes.delta_output +
          bytes.delta_records + bytes.gated + bytes.projected + bytes.logits + 2 * bytes.per_expert +
          bytes.expert_gated + bytes.expert_outputs + bytes.joined + bytes.own_update + bytes.partial_sums +
-         kSmallBuffers + (shape.quantized ? std::max({bytes.gated, bytes.normed, bytes.joined}) / 2 : 0) +
-         (is_invariant(shape) ? only_if_invariant : only_if_free);
+         kSmallBuffers + (is_invariant(shape) ? only_if_invariant : only_if_free);
 }
 
 }  // namespace
@@ -79,6 +87,7 @@ BackendSizes cuda_sizes() {
   return {.matrix = cuda::matrix_bytes,
           .expert_gate = cuda::expert_gate_bytes,
           .expert_down = cuda::expert_down_bytes,
+          .input_copy = cuda::input_copy_bytes,
           .executor = cuda::executor_bytes};
 }
 

@@ -13,7 +13,9 @@ struct BackendSizes {
   // The same for the gate or the up matrix of one expert, and for its down matrix.
   std::size_t (*expert_gate)(const MatrixShape& shape, DType dtype);
   std::size_t (*expert_down)(const MatrixShape& shape, DType dtype);
-  // Activations and scratch memory.
+  // The copy of its input that a product with this part needs, if any. All matrices share one.
+  std::size_t (*input_copy)(const MatrixSource& part, const LocalShape& shape);
+  // Activations and all other scratch memory.
   std::size_t (*executor)(const LocalShape& shape, int tensor_ranks);
 };
 

@@ -1,5 +1,7 @@
 #include "runtime/model/footprint.h"
 
+#include <algorithm>
+
 #include "runtime/model/weights.h"
 
 namespace yoke {
@@ -25,6 +27,7 @@ MatrixShape stored_shape(const MatrixSource& source) {
 Footprint footprint(const ModelConfig& config, const Shard& shard, const LocalShape& shape, const ShardSources& sources,
                     const BackendSizes& sizes) {
   Footprint sum{.scratch = sizes.executor(shape, shard.tensor_ranks)};
+  std::size_t input_copy = 0;
   const auto dtype_of = [&](const MatrixSource& part) {
     const auto* dense = std::get_if<DenseSource>(&part.values);
     return shape.dtype != DType::float32 ? shape.dtype : dense != nullptr ? dense->dtype : config.dtype;
@@ -40,8 +43,10 @@ Footprint footprint(const ModelConfig& config, const Shard& shard, const LocalSh
       sum.weights += values->size() * sizeof(float);
       sum.weights_read_per_step += values->size() * sizeof(float);
     } else if (const auto* parts = std::get_if<std::vector<MatrixSource>>(&source)) {
-      for (const MatrixSource& part : *parts)
+      for (const MatrixSource& part : *parts) {
         sum.weights_read_per_step += add_matrix(part, sizes.matrix) * (read ? 1 : 0);
+        input_copy = std::max(input_copy, sizes.input_copy(part, shape));
+      }
     } else {
       ++sum.expert_layers;
       for (const auto& [gate, up, down] : std::get<std::vector<ExpertSource>>(source)) {
@@ -65,6 +70,7 @@ Footprint footprint(const ModelConfig& config, const Shard& shard, const LocalSh
     sum.kv_page += page;
     if (layer.window > 0) sum.windowed_kv_page += page;
   }
+  sum.scratch += input_copy;
   return sum;
 }
 

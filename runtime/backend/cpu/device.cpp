@@ -81,6 +81,7 @@ BackendSizes cpu_sizes() {
   return {.matrix = cpu::PanelMatrix::bytes,
           .expert_gate = cpu::PanelMatrix::bytes,
           .expert_down = cpu::PanelMatrix::bytes,
+          .input_copy = [](const MatrixSource&, const LocalShape&) { return std::size_t{0}; },
           .executor = cpu::workspace_bytes};
 }
 

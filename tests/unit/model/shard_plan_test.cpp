@@ -194,4 +194,27 @@ TEST_CASE("the footprint of Llama-3.1-8B follows from its 8,030,261,248 paramete
         kProjections / 2 + kProjections / 128 * 4 + 4 * kTable + 4 * kNorms);
 }
 
+TEST_CASE("a GPU's scratch has room for the widest input that is copied") {
+  constexpr std::size_t kRows = 1000;
+  // Attention's output, of 32 heads of 512, is wider than the feed-forward.
+  const auto quantized = [](const std::string& method) {
+    return llama_8b(R"(, "head_dim": 512, "quantization_config": {"quant_method": ")" + method + R"("})");
+  };
+  const auto scratch = [](const ModelConfig& config, Determinism mode, int gathered_columns = 0) {
+    const Shard shard = plan_shard(config, 0, 1, 1, mode);
+    ShardSources sources = find_weights(config, shard, nullptr);
+    if (gathered_columns > 0) {
+      std::get<std::vector<MatrixSource>>(sources.layers[3].at("qkv"))[1].values =
+          Int4Source{gathered_columns, std::vector<std::int32_t>(gathered_columns)};
+    }
+    const LocalShape shape = local_shape(config, shard, DType::bfloat16, {.rows = kRows, .context = 4096});
+    return footprint(config, shard, shape, sources, cuda_sizes()).scratch;
+  };
+  for (const Determinism mode : {Determinism::run, Determinism::batch}) {
+    const std::size_t without_copy = scratch(quantized("awq"), mode);
+    CHECK(scratch(quantized("awq"), mode, 5120) - without_copy == kRows * 2 * 5120);
+    CHECK(scratch(quantized("fp8"), mode) - without_copy == (mode == Determinism::run ? kRows * 32 * 512 : 0));
+  }
+}
+
 }  // namespace yoke::testing
