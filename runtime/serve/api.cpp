@@ -80,6 +80,7 @@ Api::Api(const Job& job, ServerOptions options, SamplingOptions defaults, const 
       options_(std::move(options)),
       defaults_(std::move(defaults)),
       capacity_(job.replicas() * engine.max_num_seqs + options_.max_queued_requests),
+      mode_(engine.deterministic),
       router_(job.replicas(), engine.max_num_seqs, engine.enable_prefix_caching),
       metrics_(job.replicas()) {}
 
@@ -136,7 +137,8 @@ void Api::answer_get(std::string_view path, const Exchange& exchange) const {
                 {"object", "model"},
                 {"created", created_},
                 {"owned_by", "yoke"},
-                {"max_model_len", engine().info().max_model_len}};
+                {"max_model_len", engine().info().max_model_len},
+                {"deterministic", name_of(mode_)}};
   };
   if (path.starts_with(kModelPath)) {
     const std::string name = percent_decoded(path.substr(kModelPath.size()));

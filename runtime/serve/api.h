@@ -47,6 +47,7 @@ class Api {
   const ServerOptions options_;
   const SamplingOptions defaults_;
   const int capacity_;
+  const Determinism mode_;
   const std::time_t created_ = std::time(nullptr);
   std::atomic<Fleet*> fleet_ = nullptr;
   std::atomic<bool> draining_ = false;

@@ -1,4 +1,4 @@
-"""The setting `deterministic` in batch jobs. tests/reference/test_determinism.py has every model and variation."""
+"""The setting `deterministic` as users meet it. tests/reference/test_determinism.py has every model and variation."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy
 import pytest
 from harness import YOKE, generate, run, run_yoke
+from server import serving
 from tiny_models import seeded_tensors, tiny, write_model
 
 
@@ -21,6 +22,12 @@ def job(batch, tmp_path):
 def test_the_log_names_a_mode_other_than_the_default(job, mode):
     said = [line for line in job.run("--deterministic", mode).splitlines() if "deterministic is" in line]
     assert said == ([] if mode == "run" else [f"yoke: deterministic is {mode}"])
+
+
+@pytest.mark.parametrize(("flags", "mode"), [((), "run"), (("--deterministic", "batch"), "batch")])
+def test_a_server_tells_clients_its_mode(job, flags, mode):
+    with serving(job.model, *job.flags, *flags) as server:
+        assert [model["deterministic"] for model in server.call("/v1/models")[1]["data"]] == [mode]
 
 
 def test_a_job_resumes_in_its_mode_on_other_ranks(job):
