@@ -1,5 +1,6 @@
 #pragma once
 #include <fmt/core.h>
+#include <utf8proc.h>
 
 #include <cstdint>
 #include <string>
@@ -8,7 +9,7 @@
 namespace yoke {
 
 // The controls, the line separators, and what reorders text. Tabs are harmless.
-constexpr bool steers_display(std::uint32_t code) {
+constexpr bool steers_display(std::int32_t code) {
   return (code < 0x20 && code != '\t') || (code >= 0x7F && code <= 0x9F) || code == 0x61C || code == 0x200E ||
          code == 0x200F || (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
 }
@@ -18,23 +19,16 @@ constexpr bool steers_display(std::uint32_t code) {
 inline std::string printable(std::string_view text, bool keep_lines = false) {
   std::string shown;
   while (!text.empty()) {
-    const auto lead = static_cast<unsigned char>(text[0]);
-    const std::size_t size = lead < 0x80 ? 1 : lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-    std::uint32_t code = size == 1 ? lead : lead & (0x7FU >> size);
-    std::size_t read = 1;
-    for (; read < size && read < text.size() && (text[read] & 0xC0) == 0x80; ++read)
-      code = code << 6 | (text[read] & 0x3F);
-    const std::uint32_t least = size == 1 ? 0 : size == 2 ? 0x80 : size == 3 ? 0x800 : 0x10000;
-    const bool is_valid = read == size && code >= least && (lead < 0x80 || (lead >= 0xC2 && lead <= 0xF4)) &&
-                          code <= 0x10FFFF && (code < 0xD800 || code > 0xDFFF);
-    if (!is_valid) {
-      shown += fmt::format("\\x{:02x}", lead);
+    std::int32_t code = -1;
+    const auto size = utf8proc_iterate(reinterpret_cast<const std::uint8_t*>(text.data()), std::ssize(text), &code);
+    if (size < 0) {
+      shown += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
     } else if (code == '\n' && keep_lines) {
       shown += text.size() == 1 || text[1] == '\n' ? "\n" : "\n  ";
     } else {
       shown += steers_display(code) ? fmt::format("\\u{:04x}", code) : std::string(text.substr(0, size));
     }
-    text.remove_prefix(is_valid ? size : 1);
+    text.remove_prefix(size < 0 ? 1 : size);
   }
   return shown;
 }
