@@ -159,14 +159,4 @@ Response HttpClient::perform(const std::string& url, Transfer& transfer) {
   return std::move(transfer.response);
 }
 
-std::string escape_url(std::string_view text, bool keep_slashes) {
-  std::string escaped;
-  for (const char c : text) {
-    const std::unique_ptr<char, decltype(&curl_free)> code(curl_easy_escape(nullptr, &c, 1), curl_free);
-    if (!code) throw std::bad_alloc();
-    escaped += c == '/' && keep_slashes ? "/" : code.get();
-  }
-  return escaped;
-}
-
 }  // namespace yoke::hub

@@ -49,7 +49,4 @@ class HttpClient {
   std::unique_ptr<void, void (*)(void*)> curl_;
 };
 
-// Percent-encodes everything but unreserved characters and, if asked, slashes.
-std::string escape_url(std::string_view text, bool keep_slashes);
-
 }  // namespace yoke::hub

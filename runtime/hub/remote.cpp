@@ -5,6 +5,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/log.h"
+#include "runtime/base/strings.h"
 #include "runtime/hub/environment.h"
 
 namespace yoke::hub {
@@ -56,8 +57,7 @@ Remote::Remote(std::string repository, Progress& progress)
       http_(token_, progress) {}
 
 std::string Remote::url_of(const std::string& revision, const std::string& name) const {
-  return fmt::format("{}/{}/resolve/{}/{}", endpoint_, repository_, escape_url(revision, false),
-                     escape_url(name, true));
+  return fmt::format("{}/{}/resolve/{}/{}", endpoint_, repository_, join(split(revision, '/'), "%2F"), name);
 }
 
 void Remote::fail(const Response& response, const std::string& name) const {

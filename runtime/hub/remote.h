@@ -26,7 +26,7 @@ struct Lookup {
 };
 
 // One model's repository on the hub. Transient failures are tried again as huggingface_hub does; refusals are
-// InputErrors.
+// InputErrors. Revisions and file names must be plain, as hub.cpp checks: a URL escapes only a revision's slashes.
 class Remote {
  public:
   Remote(std::string repository, Progress& progress);

@@ -7,7 +7,6 @@ import random
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
 
 REPOSITORY = "maker/tiny"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -62,8 +61,9 @@ class Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def do_GET(self):
-        hub, path = self.server.hub, unquote(self.path)
+        hub, path = self.server.hub, self.path
         name = path.rpartition("/")[2]
+        revisions = ("main", "v%2F1", hub.commit)
         hub.requests.append((self.server.role, self.command, name, self.headers))
         if answer := hub.intercept(self.command, name):
             self.reply(*answer)
@@ -74,7 +74,7 @@ class Handler(BaseHTTPRequestHandler):
         elif path.startswith("/small/"):
             self.reply(200, hub.describe(name, "ETag"), len(hub.files[name]))
             self.wfile.write(hub.files[name] if self.command == "GET" else b"")
-        elif name in hub.files and path in [f"/{REPOSITORY}/resolve/{at}/{name}" for at in ("main", "v/1", hub.commit)]:
+        elif name in hub.files and path in [f"/{REPOSITORY}/resolve/{at}/{name}" for at in revisions]:
             data, headers = hub.files[name], hub.describe(name, "X-Linked-ETag")
             if name.endswith(".safetensors"):
                 self.reply(302, headers | {"X-Linked-Size": len(data), "Location": f"{hub.storage_url}/{name}"})
