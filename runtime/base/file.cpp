@@ -72,6 +72,11 @@ std::string read_file(const std::filesystem::path& file, std::size_t max_bytes) 
   return contents;
 }
 
+void refuse_lfs_pointer(std::string_view start, std::string_view file) {
+  if (!start.starts_with("version https://git-lfs")) return;
+  throw InputError(fmt::format("{} is a Git LFS pointer, not the file itself; run `git lfs pull`", file));
+}
+
 void replace_file(const std::filesystem::path& file, std::string_view contents) {
   const std::string temporary = fmt::format("{}.{:x}.tmp", file.string(), std::random_device()());
   const FileDescriptor output(::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));

@@ -9,6 +9,9 @@ namespace yoke {
 // The whole file, which may be a pipe. Throws an InputError that names the file and the cause.
 std::string read_file(const std::filesystem::path& file, std::size_t max_bytes);
 
+// `start` is the beginning of `file`. Throws InputError if a clone has left only a stand-in for it.
+void refuse_lfs_pointer(std::string_view start, std::string_view file);
+
 // Readers, and a crash at any moment, see the old contents or the new, never a part. Throws RunError.
 void replace_file(const std::filesystem::path& file, std::string_view contents);
 

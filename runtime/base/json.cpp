@@ -109,14 +109,15 @@ Json parse_json(std::string_view text, std::string_view source, std::size_t max_
   return builder.result();
 }
 
-Json read_json_object(const std::filesystem::path& file, std::size_t max_bytes) {
-  const std::string text = read_file(file, max_bytes);
-  if (text.starts_with("version https://git-lfs")) {
-    throw InputError(fmt::format("{} is a Git LFS pointer, not the file itself; run `git lfs pull`", file.string()));
-  }
-  Json value = parse_json(text, file.string(), max_bytes);
-  if (!value.is_object()) throw InputError(fmt::format("{} must hold a JSON object", file.string()));
+Json parse_json_object(std::string_view text, std::string_view file) {
+  refuse_lfs_pointer(text, file);
+  Json value = parse_json(text, file);
+  if (!value.is_object()) throw InputError(fmt::format("{} must hold a JSON object", file));
   return value;
+}
+
+Json read_json_object(const std::filesystem::path& file) {
+  return parse_json_object(read_file(file, kMaxJsonBytes), file.string());
 }
 
 std::string dump_json(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }

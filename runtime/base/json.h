@@ -19,7 +19,8 @@ constexpr std::size_t kMaxJsonDepth = 64;
 Json parse_json(std::string_view text, std::string_view source, std::size_t max_bytes = kMaxJsonBytes);
 
 // As parse_json, for a file that must hold an object.
-Json read_json_object(const std::filesystem::path& file, std::size_t max_bytes = kMaxJsonBytes);
+Json parse_json_object(std::string_view text, std::string_view file);
+Json read_json_object(const std::filesystem::path& file);
 
 // One line. Never throws: bytes that are not UTF-8 become U+FFFD, and NaN and infinities become null.
 std::string dump_json(const Json& value);

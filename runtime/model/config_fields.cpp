@@ -9,13 +9,8 @@
 
 namespace yoke {
 
-ConfigFields::ConfigFields(std::string_view text, const std::string& origin) : prefix_(origin + ": ") {
-  if (text.starts_with("version https://git-lfs")) {
-    throw InputError(fmt::format("{} is a Git LFS pointer, not the file itself; run `git lfs pull`", origin));
-  }
-  object_ = std::make_shared<const Json>(parse_json(text, origin));
-  if (!object_->is_object()) throw InputError(fmt::format("{} must hold a JSON object", origin));
-}
+ConfigFields::ConfigFields(std::string_view text, const std::string& origin)
+    : object_(std::make_shared<const Json>(parse_json_object(text, origin))), prefix_(origin + ": ") {}
 
 bool ConfigFields::has(std::string_view key) const { return find_member(*object_, key) != nullptr; }
 

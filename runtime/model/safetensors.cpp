@@ -75,17 +75,9 @@ std::string read_text(const WeightFile& file, std::uint64_t offset, std::size_t 
   return text;
 }
 
-void reject_lfs_pointer(const WeightFile& file) {
-  constexpr std::string_view kMark = "version https://git-lfs";
-  if (file.size() >= kMark.size() && read_text(file, 0, kMark.size()) == kMark) {
-    throw InputError(
-        fmt::format("{} is a Git LFS pointer, not the file itself; run `git lfs pull`", file.path().string()));
-  }
-}
-
 Tensors read_one_file(const fs::path& path) {
   const auto file = std::make_shared<const WeightFile>(path);
-  reject_lfs_pointer(*file);
+  refuse_lfs_pointer(read_text(*file, 0, std::min<std::uint64_t>(file->size(), 64)), path.string());
   std::uint64_t header_bytes = 0;
   if (file->size() >= kLengthBytes) file->read(0, std::as_writable_bytes(std::span(&header_bytes, 1)));
   if (header_bytes > kMaxHeaderBytes) {
@@ -101,8 +93,7 @@ Tensors read_one_file(const fs::path& path) {
 }
 
 Tensors read_shards(const fs::path& index_path) {
-  const WeightFile index_file(index_path);
-  reject_lfs_pointer(index_file);
+  const WeightFile index_file(index_path);  // It names a broken link, and refuses a pipe.
   const auto index = parse_shard_index(read_file(index_path, kMaxHeaderBytes), index_path.string());
   std::set<std::string> files;
   for (const auto& listed : index) files.insert(listed.second);
@@ -188,7 +179,7 @@ Tensors parse_safetensors_header(std::string_view header, std::uint64_t file_byt
 }
 
 std::map<std::string, std::string> parse_shard_index(std::string_view text, const std::string& origin) {
-  const Json index = parse_json(text, origin);
+  const Json index = parse_json_object(text, origin);
   const Json* weight_map = find_member(index, "weight_map");
   if (weight_map == nullptr || !weight_map->is_object()) throw InputError(origin + " has no weight_map object");
   std::map<std::string, std::string> files;
