@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <charconv>
 #include <iterator>
 #include <sstream>
 
@@ -58,11 +57,8 @@ Option read_option(const Words& words, std::size_t& next) {
 
 std::chrono::duration<double> read_grace(const std::string& text) {
   constexpr double kLongest = 86400;
-  double seconds = -1;
-  const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, seconds).ptr == end && seconds >= 0 && seconds <= kLongest) {
-    return std::chrono::duration<double>(seconds);
-  }
+  const double seconds = parse_number<double>(text).value_or(-1);
+  if (seconds >= 0 && seconds <= kLongest) return std::chrono::duration<double>(seconds);
   throw InputError(fmt::format("--grace takes a number of seconds from 0 to {}, not \"{}\"", kLongest, text));
 }
 

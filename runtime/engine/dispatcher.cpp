@@ -153,7 +153,6 @@ void Dispatcher::deliver(std::vector<Outcome> outcomes) {
 
 void Dispatcher::finish(SequenceId id, Event&& last) {
   scheduler_.remove(id);
-  ++counts_.finished_requests;
   if (info_.longest_draft > 0) last.accepted_draft_tokens = replies_.at(id).accepted_draft_tokens();
   replies_.extract(id).mapped().send(std::move(last));
 }

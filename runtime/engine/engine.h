@@ -88,7 +88,6 @@ struct EngineStats {
   std::uint64_t prompt_tokens = 0;
   std::uint64_t cached_tokens = 0;  // Of prompt_tokens.
   std::uint64_t generated_tokens = 0;
-  std::uint64_t finished_requests = 0;
   std::uint64_t preemptions = 0;
   DraftCounts drafts;
 
