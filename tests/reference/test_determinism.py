@@ -156,12 +156,17 @@ QUICK_ON_A_GPU = {
 }
 
 
+def marked(device, case, quick):
+    """Under `--dist loadgroup`, the cases that share a baseline go to one worker."""
+    marks = [pytest.mark.xdist_group("-".join(map(str, case[:3]))), *([] if quick else [pytest.mark.slow])]
+    return pytest.param(device, *case, marks=[*marks, *([pytest.mark.gpu] if device == "cuda" else [])])
+
+
 def cases():
     for case in itertools.product(KINDS, ("batch", "ranks"), range(1, 6), VARIATIONS):
-        yield pytest.param("cpu", *case, marks=() if case in QUICK else pytest.mark.slow)
+        yield marked("cpu", case, case in QUICK)
     for case in itertools.product(KINDS, ("batch", "ranks"), range(1, 5), VARIATIONS | ON_A_GPU):
-        quick = case[1:] in QUICK_ON_A_GPU
-        yield pytest.param("cuda", *case, marks=[pytest.mark.gpu, *([] if quick else [pytest.mark.slow])])
+        yield marked("cuda", case, case[1:] in QUICK_ON_A_GPU)
 
 
 @pytest.fixture(scope="module")
