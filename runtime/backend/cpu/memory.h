@@ -1,5 +1,6 @@
 #pragma once
 #include <cstddef>
+#include <filesystem>
 
 #include "runtime/backend/cpu/thread_pool.h"
 #include "runtime/base/tensor.h"
@@ -9,8 +10,8 @@ namespace yoke::cpu {
 // Zeros, aligned to a cache line. The system supplies a large buffer's pages only as they are touched.
 Buffer allocate(std::size_t bytes);
 
-// What the host, and the container if there is one, can still give.
-std::size_t available_memory();
+// What the host, and the cgroups of a container or a batch job, can still give. `root` holds proc/ and sys/.
+std::size_t available_memory(const std::filesystem::path& root = "/");
 
 // Bytes a second.
 double read_bandwidth(ThreadPool& pool);

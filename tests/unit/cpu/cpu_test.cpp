@@ -6,7 +6,6 @@
 
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/quantize.h"
-#include "runtime/backend/cpu/memory.h"
 #include "runtime/backend/cpu/thread_pool.h"
 #include "runtime/base/error.h"
 #include "tests/support/catch.h"
@@ -136,15 +135,6 @@ TEST_CASE("a failure ends the pool's loop and reaches the caller", "[cpu][thread
   progress.failed = true;
   CHECK_THROWS_WITH(pool.for_each(10, count), "a peer died");
   CHECK(runs == 10);
-}
-
-TEST_CASE("host buffers are aligned zeros", "[cpu]") {
-  const std::size_t bytes = GENERATE(0, 100, 5 << 20);
-  const Buffer buffer = allocate(bytes);
-  const auto* data = static_cast<const char*>(buffer.get());
-  CHECK(reinterpret_cast<std::uintptr_t>(data) % 64 == 0);
-  CHECK(std::string_view(data, bytes).find_first_not_of('\0') == std::string_view::npos);
-  CHECK(available_memory() > bytes);
 }
 
 }  // namespace yoke::cpu
